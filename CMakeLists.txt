@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.22)
+project(torch_tile C CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
+
+find_package(LLVM 22.1 REQUIRED CONFIG)
+find_package(LLD REQUIRED CONFIG HINTS ${LLVM_DIR}/../lld)
+llvm_map_components_to_libnames(llvm_libraries nvptx x86 amdgpu orcjit passes irreader linker lto dtlto option)
+
+set(core_folders support layout ir targets passes codegen sim runtime kernels graph)
+list(TRANSFORM core_folders REPLACE "(.+)" "csrc/\\1/*.cpp")
+file(GLOB core_sources CONFIGURE_DEPENDS ${core_folders})
+add_library(tile_static STATIC ${core_sources})
+target_include_directories(tile_static PUBLIC csrc)
+target_include_directories(tile_static SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
+target_link_libraries(tile_static PRIVATE ${llvm_libraries})
+
+find_package(GTest REQUIRED)
+file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+if(test_sources)
+  add_executable(tile_tests ${test_sources})
+  target_link_libraries(tile_tests PRIVATE tile_static GTest::gtest_main GTest::gmock)
+endif()
