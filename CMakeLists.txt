@@ -1,27 +1,66 @@
+# Three libraries, left in torch_tile/ so that the source tree can be imported:
+#   libtile_core.so  the compiler and runtime, with LLVM inside. Needs neither PyTorch nor Python
+#   libtile_ops.so   the PyTorch operators
+#   _C               the Python bindings
 cmake_minimum_required(VERSION 3.22)
 project(torch_tile C CXX)
 
+option(TILE_TESTS "Build the C++ tests" ON)
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
+set(CMAKE_LINK_DEPENDS_NO_SHARED ON)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/torch_tile)
 
-find_package(LLVM 22.1 REQUIRED CONFIG)
-find_package(LLD REQUIRED CONFIG HINTS ${LLVM_DIR}/../lld)
-llvm_map_components_to_libnames(llvm_libraries nvptx x86 amdgpu orcjit passes irreader linker lto dtlto option)
+find_package(LLVM 22.1 REQUIRED CONFIG HINTS /usr/lib/llvm-22)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Threads REQUIRED)
+include(cmake/dependencies.cmake)
+
+if(NOT CMAKE_BUILD_TYPE)
+  add_compile_options(-O1)
+endif()
+# NDEBUG as in the LLVM and PyTorch binaries. Our own checks are always on.
+add_compile_definitions(NDEBUG)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition)
+# Messages name kernels' lines from the root of the source tree. ccache hands the compiler relative paths.
+add_compile_options(-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/= -fmacro-prefix-map=../=)
+add_link_options(-B${LLVM_TOOLS_BINARY_DIR} -fuse-ld=lld LINKER:--as-needed,--gc-sections)
 
 set(core_folders support layout ir targets passes codegen sim runtime kernels graph)
 list(TRANSFORM core_folders REPLACE "(.+)" "csrc/\\1/*.cpp")
 file(GLOB core_sources CONFIGURE_DEPENDS ${core_folders})
-add_library(tile_static STATIC ${core_sources})
-target_include_directories(tile_static PUBLIC csrc)
-target_include_directories(tile_static SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
-target_link_libraries(tile_static PRIVATE ${llvm_libraries})
+add_library(tile_core SHARED ${core_sources})
+target_include_directories(tile_core PUBLIC csrc)
+target_link_libraries(tile_core PUBLIC tile_fmt PRIVATE tile_llvm Threads::Threads ${CMAKE_DL_LIBS})
+# LLVM stays hidden, as Triton brings another into the process. The build id keys the kernel cache.
+target_link_options(tile_core PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map,--build-id=fast)
+# The simulator's inner loops gain from vectorisation.
+file(GLOB simulator_sources csrc/sim/*.cpp)
+set_source_files_properties(${simulator_sources} PROPERTIES COMPILE_OPTIONS -O2)
 
-find_package(GTest REQUIRED)
-file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
-if(test_sources)
+file(GLOB ops_sources CONFIGURE_DEPENDS csrc/ops/*.cpp)
+add_library(tile_ops SHARED ${ops_sources})
+target_link_libraries(tile_ops PRIVATE tile_core tile_torch)
+
+file(GLOB python_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
+nanobind_add_module(_C NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${python_sources})
+target_link_libraries(_C PRIVATE tile_core)
+target_compile_options(_C PRIVATE -idirafter${torch_dir}/include)  # for its copy of pybind11
+set_source_files_properties(csrc/python/module.cpp PROPERTIES COMPILE_DEFINITIONS TILE_TORCH_RELEASE="${torch_release}")
+
+# LibTorch is found because `import torch` has loaded it.
+set_target_properties(tile_ops _C PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN)
+add_custom_target(libraries DEPENDS tile_core tile_ops _C)
+
+if(TILE_TESTS)
+  find_package(GTest REQUIRED)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   add_executable(tile_tests ${test_sources})
-  target_link_libraries(tile_tests PRIVATE tile_static GTest::gtest_main GTest::gmock)
+  target_link_libraries(tile_tests PRIVATE tile_core GTest::gtest_main GTest::gmock)
+  target_compile_options(tile_tests PRIVATE -O0)
+  target_link_options(tile_tests PRIVATE LINKER:--allow-shlib-undefined)
 endif()

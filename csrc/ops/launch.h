@@ -1,0 +1,33 @@
+// Where PyTorch's devices, types, streams, allocator and thread pool meet the runtime's.
+#pragma once
+
+#include <ATen/core/TensorBase.h>
+
+#include <optional>
+#include <span>
+
+#include "ir/type.h"
+#include "runtime/device.h"
+
+namespace tile {
+
+// Where tensors on `place` are computed right now: it follows torch_tile.simulate and PyTorch's thread count. Cheap
+// enough for every call, and caches of launches should be keyed on its address.
+Device& device_for(c10::Device place);
+
+// Runs on the current stream of `place`, with workspaces from its allocator. `launch` must come from device_for(place).
+void run_on(c10::Device place, const Launch& launch, std::span<void* const> tensors);
+
+// A contiguous tensor, as at::empty gives, without the trip through the dispatcher.
+at::TensorBase allocate_tensor(c10::IntArrayRef sizes, c10::ScalarType dtype, c10::Device place);
+
+// Nothing for a type that kernels cannot hold.
+std::optional<Scalar> scalar_for(c10::ScalarType dtype);
+
+// The largest power of two, up to 16, that divides the address.
+inline int64_t alignment_of(const void* address) {
+  const auto bits = reinterpret_cast<uintptr_t>(address) | 16U;
+  return static_cast<int64_t>(bits & -bits);
+}
+
+}  // namespace tile
