@@ -1,0 +1,52 @@
+#include "ir/instruction.h"
+
+#include <algorithm>
+#include <array>
+
+namespace tile {
+namespace {
+
+constexpr auto kNames = std::to_array<std::string_view>({"barrier",
+                                                         "wave_barrier",
+                                                         "cluster_barrier",
+                                                         "shuffle_xor",
+                                                         "load_peer",
+                                                         "mma",
+                                                         "load_matrix",
+                                                         "store_matrix",
+                                                         "copy_async",
+                                                         "copy_async_commit",
+                                                         "copy_async_wait",
+                                                         "mbarrier_init",
+                                                         "mbarrier_init_fence",
+                                                         "mbarrier_arrive",
+                                                         "mbarrier_arrive_peer",
+                                                         "mbarrier_expect",
+                                                         "mbarrier_wait",
+                                                         "prefetch_tensor_map",
+                                                         "bulk_load",
+                                                         "bulk_store",
+                                                         "bulk_commit",
+                                                         "bulk_wait",
+                                                         "async_proxy_fence",
+                                                         "warpgroup_fence",
+                                                         "warpgroup_mma",
+                                                         "warpgroup_commit",
+                                                         "warpgroup_wait",
+                                                         "set_registers",
+                                                         "await_predecessor",
+                                                         "release_successor",
+                                                         "signal",
+                                                         "await_signal"});
+static_assert(kNames.size() == static_cast<size_t>(Opcode::AwaitSignal) + 1);
+
+}  // namespace
+
+std::string_view name_of(Opcode opcode) { return kNames[static_cast<size_t>(opcode)]; }
+
+std::optional<Opcode> opcode_named(std::string_view name) {
+  const auto* const found = std::ranges::find(kNames, name);
+  return found == kNames.end() ? std::nullopt : std::optional(static_cast<Opcode>(found - kNames.begin()));
+}
+
+}  // namespace tile

@@ -1,0 +1,133 @@
+#include "layout/layout.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "support/error.h"
+
+namespace tile {
+namespace {
+
+bool continues(const Digit& low, const Digit& high) {
+  return low.axis == high.axis && low.dim == high.dim && low.stride * low.extent == high.stride;
+}
+
+void check_nesting(const Shape& shape, const std::vector<Digit>& digits) {
+  std::vector<Digit> by_stride = digits;
+  std::ranges::sort(by_stride, {}, &Digit::stride);
+  Shape reach(shape.size(), 1);
+  for (const Digit& digit : by_stride) {
+    if (digit.dim == Digit::kReplica) continue;
+    if (digit.stride != reach[digit.dim]) fail("a layout's digits overlap or leave a gap in dimension {}", digit.dim);
+    reach[digit.dim] *= digit.extent;
+  }
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    if (reach[dim] < shape[dim]) fail("a layout covers {} of a tile of {}", shape_text(reach), shape_text(shape));
+  }
+}
+
+}  // namespace
+
+Layout::Layout(Shape shape, const std::vector<Digit>& digits, Swizzle swizzle)
+    : shape_(std::move(shape)), swizzle_(swizzle) {
+  for (const Axis axis : {Axis::Register, Axis::Thread, Axis::Block, Axis::Offset}) {
+    for (Digit digit : digits) {
+      if (digit.axis != axis || digit.extent == 1) continue;
+      if (digit.extent < 1 || digit.dim < Digit::kReplica || digit.dim >= rank()) {
+        fail("a layout of rank {} has a digit of extent {} along dimension {}", rank(), digit.extent, digit.dim);
+      }
+      if (digit.dim == Digit::kReplica) digit.stride = 0;
+      if (!digits_.empty() && continues(digits_.back(), digit)) {
+        digits_.back().extent *= digit.extent;
+      } else {
+        digits_.push_back(digit);
+      }
+    }
+  }
+  check_nesting(shape_, digits_);
+}
+
+Layout Layout::dense(const Shape& shape, const std::vector<int>& order) {
+  std::vector<Digit> digits;
+  digits.reserve(order.size());
+  for (const int dim : order) digits.push_back({Axis::Offset, shape[dim], dim, 1});
+  return {shape, digits};
+}
+
+Layout Layout::row_major(const Shape& shape) {
+  std::vector<int> order(shape.size());
+  std::iota(order.rbegin(), order.rend(), 0);
+  return dense(shape, order);
+}
+
+std::vector<Digit> Layout::digits(Axis axis) const {
+  std::vector<Digit> result = digits_;
+  std::erase_if(result, [&](const Digit& digit) { return digit.axis != axis; });
+  return result;
+}
+
+int64_t Layout::size(Axis axis) const {
+  int64_t count = 1;
+  for (const Digit& digit : digits_) count *= digit.axis == axis ? digit.extent : 1;
+  return count;
+}
+
+int64_t Layout::padded_extent(int dim) const {
+  int64_t count = 1;
+  for (const Digit& digit : digits_) count *= digit.dim == dim ? digit.extent : 1;
+  return count;
+}
+
+bool Layout::is_padded() const {
+  for (int dim = 0; dim < rank(); ++dim) {
+    if (padded_extent(dim) != shape_[dim]) return true;
+  }
+  return false;
+}
+
+bool Layout::is_replicated() const { return padded_extent(Digit::kReplica) > 1; }
+
+Layout Layout::repeated(Axis axis, int64_t count, int dim) const {
+  Shape shape = shape_;
+  std::vector<Digit> digits = digits_;
+  digits.push_back({axis, count, dim, padded_extent(dim)});
+  if (dim != Digit::kReplica) shape[dim] = padded_extent(dim) * count;
+  return {shape, digits, swizzle_};
+}
+
+Layout Layout::select(const std::vector<int>& dims) const {
+  Shape shape;
+  for (const int dim : dims) shape.push_back(dim == Digit::kReplica ? 1 : shape_[dim]);
+  std::vector<Digit> digits;
+  for (Digit digit : digits_) {
+    const auto kept = std::ranges::find(dims, digit.dim);
+    const bool replicates = digit.dim == Digit::kReplica || kept == dims.end();
+    if (replicates && digit.axis == Axis::Register) continue;
+    digit.dim = replicates ? Digit::kReplica : static_cast<int>(kept - dims.begin());
+    digits.push_back(digit);
+  }
+  return {shape, digits, swizzle_};
+}
+
+std::optional<Layout> Layout::corner(const Shape& extents) const {
+  std::vector<Digit> digits = digits_;
+  for (Digit& digit : digits) {
+    if (digit.dim == Digit::kReplica || extents[digit.dim] == shape_[digit.dim]) continue;
+    const int64_t extent = extents[digit.dim];
+    if (extent > shape_[digit.dim]) return std::nullopt;
+    const int64_t reach = digit.stride * digit.extent;
+    if (reach <= extent && extent % reach == 0) continue;
+    if (digit.axis != Axis::Register || (extent > digit.stride && (extent > reach || extent % digit.stride != 0))) {
+      return std::nullopt;
+    }
+    digit.extent = ceil_div(extent, digit.stride);
+  }
+  return Layout(extents, digits);
+}
+
+Digit Layout::run(Axis axis) const {
+  const auto lowest = std::ranges::find(digits_, axis, &Digit::axis);
+  return lowest != digits_.end() && lowest->stride == 1 ? *lowest : Digit{axis, 1, rank() - 1, 1};
+}
+
+}  // namespace tile

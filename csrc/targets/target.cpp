@@ -1,0 +1,137 @@
+#include "targets/target.h"
+
+#include <llvm/ADT/StringMap.h>
+#include <llvm/TargetParser/Host.h>
+
+#include <algorithm>
+#include <array>
+
+#include "support/error.h"
+
+namespace tile {
+namespace {
+
+constexpr Axis R = Axis::Register;
+constexpr Axis T = Axis::Thread;
+constexpr int64_t KiB = 1024;
+
+MatrixInstruction mma_sync_16_bit(Scalar operand) {
+  return {operand, Scalar::F32,
+          Layout({16, 16}, {{R, 2, 1, 1}, {R, 2, 0, 8}, {R, 2, 1, 8}, {T, 4, 1, 2}, {T, 8, 0, 1}}),
+          Layout({16, 8}, {{R, 2, 0, 1}, {R, 2, 0, 8}, {T, 4, 0, 2}, {T, 8, 1, 1}}),
+          Layout({16, 8}, {{R, 2, 1, 1}, {R, 2, 0, 8}, {T, 4, 1, 2}, {T, 8, 0, 1}})};
+}
+
+MatrixInstruction mma_sync_f64() {
+  return {Scalar::F64, Scalar::F64, Layout({8, 4}, {{T, 4, 1, 1}, {T, 8, 0, 1}}),
+          Layout({4, 8}, {{T, 4, 0, 1}, {T, 8, 1, 1}}), Layout({8, 8}, {{R, 2, 1, 1}, {T, 4, 1, 2}, {T, 8, 0, 1}})};
+}
+
+// Four waves of mma.sync's layouts, one under another.
+MatrixInstruction wgmma(Scalar operand) {
+  MatrixInstruction instruction = mma_sync_16_bit(operand);
+  instruction.a = instruction.a.repeated(T, 4, 0);
+  instruction.c = instruction.c.repeated(T, 4, 0);
+  instruction.widest_n = 256;
+  return instruction;
+}
+
+MatrixInstruction mfma_16x16(Scalar operand, Scalar accumulator, int64_t k) {
+  const int64_t run = k / 4;
+  const Layout a({16, k}, {{R, run, 1, 1}, {T, 16, 0, 1}, {T, 4, 1, run}});
+  const bool interleaved = accumulator == Scalar::F64;
+  const Layout c({16, 16}, {{R, 4, 0, interleaved ? 4 : 1}, {T, 16, 1, 1}, {T, 4, 0, interleaved ? 1 : 4}});
+  return {operand, accumulator, a, a.select({1, 0}), c};
+}
+
+struct Chip {
+  std::string_view name;
+  int units;
+  int64_t shared_kib_per_unit;
+};
+
+constexpr auto kNvidiaChips = std::to_array<Chip>({{"sm_80", 108, 164},
+                                                   {"sm_86", 84, 100},
+                                                   {"sm_87", 16, 164},
+                                                   {"sm_89", 128, 100},
+                                                   {"sm_90a", 132, 228},
+                                                   {"sm_100", 148, 228},
+                                                   {"sm_103", 148, 228},
+                                                   {"sm_110", 20, 228},
+                                                   {"sm_120", 170, 100},
+                                                   {"sm_121", 48, 100}});
+constexpr auto kAmdChips = std::to_array<Chip>({{"gfx90a", 110, 64}, {"gfx942", 304, 64}, {"gfx950", 256, 160}});
+
+Target nvidia(const Chip& chip) {
+  Target target{.name = std::string(chip.name),
+                .vendor = Vendor::Nvidia,
+                .units = chip.units,
+                .wave_size = 32,
+                .max_threads = 1024,
+                .shared_bytes_per_block = (chip.shared_kib_per_unit - 1) * KiB,
+                .shared_bytes_per_unit = chip.shared_kib_per_unit * KiB,
+                .shared_bytes_reserved = KiB,
+                .registers_per_unit = 65536,
+                .max_registers_per_thread = 255,
+                .async_copy = true,
+                .load_matrix = true};
+  if (chip.name == "sm_90a") {
+    target.max_cluster = 8;
+    target.bulk_copy = target.store_matrix = target.movable_registers = target.dependent_launch = true;
+    target.matrix_instructions = {wgmma(Scalar::F16), wgmma(Scalar::BF16)};
+  }
+  target.matrix_instructions.insert(target.matrix_instructions.end(),
+                                    {mma_sync_16_bit(Scalar::F16), mma_sync_16_bit(Scalar::BF16), mma_sync_f64()});
+  return target;
+}
+
+Target amd(const Chip& chip) {
+  return {.name = std::string(chip.name),
+          .vendor = Vendor::Amd,
+          .units = chip.units,
+          .wave_size = 64,
+          .max_threads = 1024,
+          .shared_bytes_per_block = chip.shared_kib_per_unit * KiB,
+          .shared_bytes_per_unit = chip.shared_kib_per_unit * KiB,
+          .registers_per_unit = 131072,
+          .max_registers_per_thread = 512,
+          .matrix_instructions = {mfma_16x16(Scalar::F16, Scalar::F32, 16), mfma_16x16(Scalar::BF16, Scalar::F32, 16),
+                                  mfma_16x16(Scalar::F32, Scalar::F32, 4), mfma_16x16(Scalar::F64, Scalar::F64, 4)}};
+}
+
+}  // namespace
+
+int64_t Target::shared_budget(int blocks) const {
+  return std::min(shared_bytes_per_block, shared_bytes_per_unit / blocks - shared_bytes_reserved);
+}
+
+Target gpu_target(std::string_view name) {
+  std::string known;
+  for (const Chip& chip : kNvidiaChips) {
+    if (chip.name == name) return nvidia(chip);
+    known += format(" {}", chip.name);
+  }
+  for (const Chip& chip : kAmdChips) {
+    if (chip.name == name) return amd(chip);
+    known += format(" {}", chip.name);
+  }
+  fail("torch_tile does not support the GPU '{}'. It supports:{}", name, known);
+}
+
+Target host_target(int threads) {
+  constexpr int64_t kScratchBytes = 64 * KiB * KiB;
+  const llvm::StringMap<bool> features = llvm::sys::getHostCPUFeatures();
+  const bool avx512 = features.lookup("avx512f");
+  const int narrower_bytes = features.lookup("avx") ? 32 : 16;
+  return {.name = llvm::sys::getHostCPUName().str(),
+          .vendor = Vendor::Host,
+          .units = threads,
+          .shared_bytes_per_block = kScratchBytes,
+          .shared_bytes_per_unit = kScratchBytes,
+          .registers_per_unit = avx512 ? 32 : 16,
+          .max_registers_per_thread = avx512 ? 32 : 16,
+          .vector_bytes = avx512 ? 64 : narrower_bytes,
+          .masked_vectors = true};
+}
+
+}  // namespace tile
