@@ -7,6 +7,7 @@
 
 #include "ir/bounds.h"
 #include "ir/buffer.h"
+#include "ir/operations.h"
 #include "ir/simplify.h"
 #include "support/error.h"
 
@@ -29,7 +30,6 @@ static_assert(kOpNames.size() == static_cast<size_t>(Op::FastExp2) + 1);
 constexpr int64_t kMostBlocks = std::numeric_limits<int32_t>::max();
 
 bool is_leaf(Op op) { return op >= Op::Variable && op <= Op::Elected; }
-bool is_comparison(Op op) { return op >= Op::Equal && op <= Op::LessEqual; }
 
 bool derives_data(const ExprNode& node) {
   if (node.op == Op::Load || node.op == Op::AddressOf || node.op == Op::Bitcast) return true;
@@ -71,6 +71,8 @@ Expr converted(Scalar scalar, const Expr& value) {
   return value->type == Scalar::F64 ? real_constant(scalar, value->real) : constant(scalar, value->integer);
 }
 
+}  // namespace
+
 bool accepts(Op op, Scalar scalar) {
   if (op == Op::Select || is_comparison(op)) return true;
   if (op == Op::Not) return scalar == Scalar::Bool;
@@ -83,10 +85,8 @@ bool accepts(Op op, Scalar scalar) {
 
 size_t arity(Op op) {
   if (op == Op::Select || op == Op::Fma) return 3;
-  return op >= Op::Not && op != Op::Pow ? 1 : 2;
+  return (op >= Op::Add && op <= Op::LessEqual) || op == Op::Pow ? 2 : 1;
 }
-
-}  // namespace
 
 std::string_view name_of(Op op) { return kOpNames[static_cast<size_t>(op)]; }
 
