@@ -37,8 +37,10 @@ target_include_directories(tile_fmt SYSTEM INTERFACE ${PROJECT_BINARY_DIR}/inclu
 # LibTorch's device-neutral half. Its own CMake package would demand a CUDA toolkit.
 ask_python(torch_dir "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])")
 ask_python(torch_release "import importlib.metadata as m; print(*m.version('torch').split('.')[:2], sep='.')")
+find_path(JSON_INCLUDE_DIR nlohmann/json.hpp REQUIRED)  # the headers for vmap include it, but PyTorch does not ship it
 add_library(tile_torch INTERFACE)
-target_include_directories(tile_torch SYSTEM INTERFACE ${torch_dir}/include ${torch_dir}/include/torch/csrc/api/include)
+target_include_directories(tile_torch SYSTEM INTERFACE ${torch_dir}/include ${torch_dir}/include/torch/csrc/api/include
+                                                       ${JSON_INCLUDE_DIR})
 target_link_libraries(tile_torch INTERFACE ${torch_dir}/lib/libtorch_cpu.so ${torch_dir}/lib/libc10.so)
 
 ask_python(nanobind_ROOT "import nanobind; print(nanobind.cmake_dir())")

@@ -14,4 +14,4 @@ def load_operators() -> None:
             f"torch_tile was built for PyTorch {_C.torch_release}, but this is PyTorch {torch.__version__}. "
             f"Install torch=={_C.torch_release}.*, or build torch_tile from source beside this PyTorch."
         )
-    torch.ops.load_library(Path(__file__).with_name("libtile_ops.so"))
+    torch.ops.load_library(str(Path(__file__).with_name("libtile_ops.so")))

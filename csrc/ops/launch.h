@@ -5,6 +5,7 @@
 
 #include <optional>
 #include <span>
+#include <string>
 
 #include "ir/type.h"
 #include "runtime/device.h"
@@ -14,6 +15,9 @@ namespace tile {
 // Where tensors on `place` are computed right now: it follows torch_tile.simulate and PyTorch's thread count. Cheap
 // enough for every call, and caches of launches should be keyed on its address.
 Device& device_for(c10::Device place);
+
+// For tests and tuning: on every thread, GPUs use only the features of this older chip. Empty restores their own.
+void force_lowering(const std::string& chip);
 
 // Runs on the current stream of `place`, with workspaces from its allocator. `launch` must come from device_for(place).
 void run_on(c10::Device place, const Launch& launch, std::span<void* const> tensors);

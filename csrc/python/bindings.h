@@ -3,4 +3,9 @@
 
 #include <nanobind/nanobind.h>
 
-namespace tile {}  // namespace tile
+namespace tile {
+
+void bind_runtime(nanobind::module_& module);
+void bind_simulation_error(nanobind::module_& module);
+
+}  // namespace tile

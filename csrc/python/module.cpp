@@ -1,3 +1,7 @@
 #include "python/bindings.h"
 
-NB_MODULE(_C, module) { module.attr("torch_release") = TILE_TORCH_RELEASE; }
+NB_MODULE(_C, module) {
+  module.attr("torch_release") = TILE_TORCH_RELEASE;
+  tile::bind_runtime(module);
+  tile::bind_simulation_error(module);
+}

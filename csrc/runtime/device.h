@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -48,7 +49,8 @@ class Executable {
 // device's address therefore identifies it, and with it the target.
 class Device {
  public:
-  explicit Device(Target target) : target_(std::move(target)) {}
+  // `toolchain` names whatever shapes the code beyond the target's name.
+  Device(Target target, std::string toolchain) : target_(std::move(target)), toolchain_(std::move(toolchain)) {}
   virtual ~Device() = default;
 
   const Target& target() const { return target_; }
@@ -57,15 +59,24 @@ class Device {
   const Executable& compile(const Program& program);
 
  private:
-  virtual std::unique_ptr<Executable> load(const Program& program, std::string_view text) = 0;
+  virtual std::unique_ptr<Executable> load(const Program& program, const std::string& key) const = 0;
 
   Target target_;
+  std::string toolchain_;
 };
+
+// The value that `scalars` gives to one of the program's scalars.
+int64_t scalar_value(const Program& program, const std::vector<int64_t>& scalars, const Expr& variable);
 
 Device& host_device(int threads);
 // Opens the driver on first use. `lowering`, if given, names an older chip whose features alone are to be used.
 Device& cuda_device(int ordinal, std::string_view lowering = {});
 // Runs on the host's memory. `units`, unless zero, replaces the chip's multiprocessor count.
 Device& simulated_device(std::string_view chip, int units = 0);
+
+// The simulated device that stands in for the host on this thread, or null.
+Device*& current_simulation();
+// `rethrow` gets the message of each SimulationError, and may throw something else in its place.
+void on_simulation_error(void (*rethrow)(const char* message));
 
 }  // namespace tile

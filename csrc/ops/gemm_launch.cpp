@@ -1,0 +1,190 @@
+// From tensors of any rank to one batch of matrices, and from there to a launch that is kept for next time.
+#include <c10/util/hash.h>
+
+#include <array>
+#include <atomic>
+#include <unordered_map>
+
+#include "ops/gemm.h"
+#include "ops/launch.h"
+#include "runtime/once_map.h"
+
+namespace tile {
+namespace {
+
+constexpr size_t kLaunchesPerThread = 4096;
+
+OnceMap<std::string, GemmConfig> parsed_configs;
+std::atomic<const GemmConfig*> forced_config = nullptr;
+
+// In the order of the program's tensors. A missing bias is an undefined tensor.
+enum Operand : uint8_t { kA, kB, kOut, kBias, kOperands };
+using Operands = std::array<const at::Tensor*, kOperands>;
+
+// A dimension of the product, and how far each operand moves along it.
+struct Dim {
+  int64_t size = 1;
+  std::array<int64_t, kOperands> strides = {};
+};
+
+// Zero where the tensor is broadcast. `from_end` is 1 for the last dimension.
+int64_t stride_at(const at::Tensor& tensor, int64_t from_end) {
+  if (!tensor.defined() || from_end > tensor.dim()) return 0;
+  const int64_t dim = tensor.dim() - from_end;
+  return tensor.sizes()[dim] == 1 ? 0 : tensor.strides()[dim];
+}
+
+Dim dim_at(const Operands& operands, int64_t from_end) {
+  const c10::IntArrayRef sizes = operands[kOut]->sizes();
+  Dim dim = {sizes[sizes.size() - from_end], {}};
+  for (size_t i = 0; i < kOperands; ++i) dim.strides[i] = stride_at(*operands[i], from_end);
+  return dim;
+}
+
+// Merges `outer` into `inner` if every operand steps through both as through one.
+bool absorb(Dim& inner, const Dim& outer) {
+  if (inner.size == 1) {
+    inner = outer;
+    return true;
+  }
+  for (size_t i = 0; i < kOperands; ++i) {
+    if (outer.size != 1 && outer.strides[i] != inner.size * inner.strides[i]) return false;
+  }
+  inner.size *= outer.size;
+  return true;
+}
+
+// The stride of a dimension of size 1 means nothing, so it is given the value it has in a padded, dense matrix. That
+// keeps vectors on the same kernels as the matrices they are part of.
+void settle_unused_strides(Matrices& matrices, int64_t rows, int64_t columns) {
+  if (columns == 1) matrices.column_stride = rows > 1 && matrices.row_stride == 1 ? round_up(rows, 8) : 1;
+  if (rows == 1) matrices.row_stride = matrices.column_stride == 1 ? round_up(columns, 8) : 1;
+}
+
+// Nothing if more than one batch dimension remains. Batches that share b become further rows where strides allow.
+std::optional<GemmProblem> describe(const Operands& operands, Activation activation) {
+  const at::Tensor& a = *operands[kA];
+  const at::Tensor& b = *operands[kB];
+  const Dim columns = dim_at(operands, 1);
+  Dim rows = dim_at(operands, 2);
+  rows.strides[kB] = 0;
+  Dim batch;
+  for (int64_t from_end = 3; from_end <= operands[kOut]->dim(); ++from_end) {
+    const Dim dim = dim_at(operands, from_end);
+    if (batch.size == 1 && dim.strides[kB] == 0 && absorb(rows, dim)) continue;
+    if (!absorb(batch, dim)) return std::nullopt;
+  }
+
+  const auto matrices = [&](Operand operand, int64_t row_stride, int64_t column_stride) {
+    const at::Tensor& tensor = *operands[operand];
+    const std::optional<Scalar> scalar = scalar_for(tensor.scalar_type());
+    TORCH_INTERNAL_ASSERT(scalar);
+    return Matrices{*scalar, batch.strides[operand], row_stride, column_stride, alignment_of(tensor.const_data_ptr())};
+  };
+  GemmProblem problem = {.batch = batch.size, .m = rows.size, .n = columns.size, .k = a.sizes().back()};
+  problem.a = matrices(kA, rows.strides[kA], stride_at(a, 1));
+  problem.b = matrices(kB, stride_at(b, 2), columns.strides[kB]);
+  problem.c = matrices(kOut, rows.strides[kOut], columns.strides[kOut]);
+  if (operands[kBias]->defined()) problem.bias = matrices(kBias, rows.strides[kBias], columns.strides[kBias]);
+  problem.activation = activation;
+  settle_unused_strides(problem.a, problem.m, problem.k);
+  settle_unused_strides(problem.b, problem.k, problem.n);
+  settle_unused_strides(problem.c, problem.m, problem.n);
+  return problem;
+}
+
+// One batch dimension, as long as all of `batch`. Copies only if the strides demand it.
+at::Tensor flatten_batch(const at::Tensor& matrices, c10::IntArrayRef batch) {
+  if (!matrices.defined()) return matrices;
+  c10::DimVector sizes(batch);
+  sizes.append({matrices.size(-2), matrices.size(-1)});
+  return matrices.expand(sizes).flatten(0, -3);
+}
+
+// Lazily negated tensors and PyTorch's storage-free zeros have no values in memory for a kernel to read.
+bool is_lazy(const at::Tensor& tensor) { return tensor.defined() && (tensor.is_neg() || tensor._is_zerotensor()); }
+
+at::Tensor materialized(const at::Tensor& tensor) {
+  if (!is_lazy(tensor)) return tensor;
+  return tensor._is_zerotensor() ? tensor.new_zeros(tensor.sizes()) : tensor.resolve_neg();
+}
+
+struct LaunchKey {
+  const Device* device;
+  const GemmConfig* forced;
+  GemmProblem problem;
+
+  bool operator==(const LaunchKey&) const = default;
+};
+
+struct HashLaunchKey {
+  size_t operator()(const LaunchKey& key) const {
+    const GemmProblem& p = key.problem;
+    return c10::get_hash(p.batch, p.m, p.n, p.k, p.a.row_stride, p.b.row_stride, key.forced);
+  }
+};
+
+// Each thread keeps its own, so a repeated call takes no lock. Starting afresh compiles nothing again.
+const Launch& launch_for(const GemmProblem& problem, Device& device) {
+  thread_local std::unordered_map<LaunchKey, std::unique_ptr<Launch>, HashLaunchKey> launches;
+  const LaunchKey key = {&device, forced_config, problem};
+  if (const auto found = launches.find(key); found != launches.end()) return *found->second;
+
+  const GemmProgram gemm = build_gemm(problem, gemm_config_for(problem, device.target()), device.target());
+  std::unique_ptr<Launch> launch = device.compile(gemm.program).bind(gemm.scalars);
+  if (launches.size() >= kLaunchesPerThread) launches.clear();
+  return *launches.emplace(key, std::move(launch)).first->second;
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(misc-no-recursion): each step removes one obstacle for good
+void reduce_to_gemm_problem(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
+                            const std::optional<at::Tensor>& maybe_bias, Activation activation,
+                            FunctionRef<void(const GemmProblem&, std::span<void* const>)> run) {
+  if (out.numel() == 0) return;
+  const at::Tensor bias = maybe_bias.value_or(at::Tensor());
+  if (is_lazy(a) || is_lazy(b) || is_lazy(bias)) {
+    reduce_to_gemm_problem(out, materialized(a), materialized(b), materialized(bias), activation, run);
+    return;
+  }
+  const VectorOperands vectors(a, b);
+  const auto bias_matrix = [&] { return bias.defined() ? vectors.product_matrix(bias) : bias; };
+  if (vectors.a || vectors.b) {
+    reduce_to_gemm_problem(vectors.product_matrix(out), vectors.left_matrix(a), vectors.right_matrix(b), bias_matrix(),
+                           activation, run);
+    return;
+  }
+  if (const std::optional<GemmProblem> problem = describe({&a, &b, &out, &bias}, activation)) {
+    // Reading through const_data_ptr leaves copy-on-write storage shared.
+    const auto input = [](const at::Tensor& tensor) { return const_cast<void*>(tensor.const_data_ptr()); };
+    const std::array addresses = {input(a), input(b), out.mutable_data_ptr(), bias.defined() ? input(bias) : nullptr};
+    run(*problem, std::span(addresses).first(bias.defined() ? kOperands : kBias));
+    return;
+  }
+  const c10::IntArrayRef batch = out.sizes().slice(0, out.dim() - 2);
+  const at::Tensor dense = out.is_contiguous() ? out : out.new_empty(out.sizes());
+  reduce_to_gemm_problem(dense.flatten(0, -3), flatten_batch(a, batch), flatten_batch(b, batch),
+                         flatten_batch(bias_matrix(), batch), activation, run);
+  if (!dense.is_same(out)) out.copy_(dense);
+}
+
+void gemm_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, const std::optional<at::Tensor>& bias,
+               Activation activation) {
+  reduce_to_gemm_problem(out, a, b, bias, activation, [&](const GemmProblem& problem, std::span<void* const> tensors) {
+    const c10::Device place = out.device();
+    run_on(place, launch_for(problem, device_for(place)), tensors);
+  });
+}
+
+GemmConfig gemm_config_for(const GemmProblem& problem, const Target& target) {
+  const GemmConfig* forced = forced_config;
+  return forced != nullptr ? *forced : choose_gemm_config(problem, target);
+}
+
+void force_gemm_config(const std::optional<std::string>& text) {
+  const auto parse = [&] { return std::make_unique<GemmConfig>(parse_gemm_config(*text)); };
+  forced_config = text ? &parsed_configs.get(*text, parse) : nullptr;
+}
+
+}  // namespace tile

@@ -1,0 +1,82 @@
+// The part of NVIDIA's driver API that we use. The tests hold these declarations against cuda.h.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+
+namespace tile::cuda {
+
+using Result = int;  // 0 is success
+using Context = struct OpaqueContext*;
+using Module = struct OpaqueModule*;
+using Function = struct OpaqueFunction*;
+
+// NOLINTBEGIN(performance-enum-size): these are C enums
+enum class DeviceAttribute { Multiprocessors = 16, CapabilityMajor = 75, CapabilityMinor = 76 };
+enum class FunctionAttribute { MaxDynamicSharedBytes = 8, NonPortableClusterSize = 14 };
+enum class LaunchAttributeId { ClusterDimension = 4, ProgrammaticStreamSerialization = 6 };
+enum class CaptureMode { Relaxed = 2 };
+enum class DataType { U8 = 0, U16 = 1, U32 = 2, U64 = 4 };
+enum class Interleave { None = 0 };
+enum class Swizzle { None = 0, Bytes32 = 1, Bytes64 = 2, Bytes128 = 3 };
+enum class L2Promotion { Bytes128 = 2 };
+enum class OutOfBoundsFill { Zero = 0 };
+// NOLINTEND(performance-enum-size)
+
+struct LaunchAttribute {
+  LaunchAttributeId id;
+  alignas(8) std::array<uint32_t, 16> value;
+};
+
+struct LaunchConfig {
+  std::array<uint32_t, 3> grid;
+  std::array<uint32_t, 3> block;
+  uint32_t shared_bytes;
+  void* stream;
+  const LaunchAttribute* attributes;
+  uint32_t attribute_count;
+};
+
+struct alignas(128) EncodedTensorMap {
+  std::array<uint64_t, 16> opaque;
+};
+
+[[noreturn]] void report_failure(const char* call, Result result);
+
+// One entry point. Calling it throws an Error if the driver reports one.
+template <class... Args>
+struct Call {
+  const char* name = nullptr;
+  Result (*function)(Args...) = nullptr;
+
+  void operator()(Args... args) const {
+    if (const Result result = function(args...); result != 0) report_failure(name, result);
+  }
+};
+
+struct Driver {
+  Call<int*> get_version;
+  Call<int*, int> get_device;
+  Call<int*, DeviceAttribute, int> get_device_attribute;
+  Call<Context*, int> retain_primary_context;
+  Call<Context*> get_current_context;
+  Call<Context> set_current_context;
+  Call<CaptureMode*> exchange_capture_mode;
+  Call<Module*, const void*> load_module;
+  Call<Function*, Module, const char*> get_function;
+  Call<Function, FunctionAttribute, int> set_function_attribute;
+  Call<const LaunchConfig*, Function, void**, void**> launch;
+  // Rank, address, extents, strides in bytes from the second dimension on, box, element strides.
+  Call<EncodedTensorMap*, DataType, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*, const uint32_t*,
+       Interleave, Swizzle, L2Promotion, OutOfBoundsFill>
+      encode_tensor_map;
+};
+
+// Opens and initialises the driver on first use, or throws an Error that says why it cannot.
+const Driver& driver();
+
+// The newest CUDA release that the driver serves, as "13.0".
+std::string driver_version();
+
+}  // namespace tile::cuda

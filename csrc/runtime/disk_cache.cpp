@@ -1,0 +1,109 @@
+// An entry is the digest of its key and its contents, then the contents: each part after its length.
+#include "runtime/disk_cache.h"
+
+#include <link.h>
+#include <llvm/ADT/StringExtras.h>
+#include <llvm/Support/BLAKE3.h>
+#include <llvm/Support/FileSystem.h>
+#include <llvm/Support/MemoryBuffer.h>
+#include <llvm/Support/Path.h>
+#include <llvm/Support/raw_ostream.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <span>
+
+// The linker's name for this library's ELF header.
+extern "C" [[gnu::visibility("hidden")]] const ElfW(Ehdr) __ehdr_start;  // NOLINT(bugprone-reserved-identifier)
+
+namespace tile {
+namespace {
+
+constexpr size_t kDigestBytes = 16;
+constexpr size_t kDigestLength = 2 * kDigestBytes;
+
+// This library's notes, among them the build id: the linker's hash of all our code and LLVM's.
+std::string build_identity() {
+  const auto* base = reinterpret_cast<const char*>(&__ehdr_start);
+  const std::span segments(reinterpret_cast<const ElfW(Phdr)*>(base + __ehdr_start.e_phoff), __ehdr_start.e_phnum);
+  std::string notes;
+  for (const auto& segment : segments) {
+    if (segment.p_type == PT_NOTE) notes.append(base + segment.p_vaddr, segment.p_memsz);
+  }
+  return notes;
+}
+
+std::string digest(std::string_view prefix, std::string_view contents) {
+  llvm::BLAKE3 hasher;
+  hasher.update(prefix);
+  hasher.update(contents);
+  return llvm::toHex(hasher.final<kDigestBytes>(), /*LowerCase=*/true);
+}
+
+std::string join(const std::vector<std::string_view>& parts) {
+  std::string joined;
+  for (const std::string_view part : parts) {
+    const uint64_t length = part.size();
+    joined.append(reinterpret_cast<const char*>(&length), sizeof length).append(part);
+  }
+  return joined;
+}
+
+std::vector<std::string> split(std::string_view joined) {
+  std::vector<std::string> parts;
+  for (uint64_t length = 0; joined.size() >= sizeof length; joined.remove_prefix(parts.back().size())) {
+    std::memcpy(&length, joined.data(), sizeof length);
+    joined.remove_prefix(sizeof length);
+    parts.emplace_back(joined.substr(0, length));
+  }
+  return parts;
+}
+
+}  // namespace
+
+std::string cache_directory() {
+  const char* chosen = std::getenv("TORCH_TILE_CACHE_DIR");
+  if (chosen != nullptr && *chosen != '\0') return chosen;
+  llvm::SmallString<128> path;
+  if (!llvm::sys::path::cache_directory(path)) return {};
+  llvm::sys::path::append(path, "torch_tile");
+  return std::string(path);
+}
+
+std::string cache_key(const std::vector<std::string_view>& ingredients) {
+  return digest(build_identity(), join(ingredients));
+}
+
+std::optional<std::vector<std::string>> read_cache_entry(const std::string& key) {
+  const std::string directory = cache_directory();
+  if (directory.empty()) return std::nullopt;
+  // Volatile files are read, not mapped, so one that shrinks meanwhile cannot fault.
+  const auto file = llvm::MemoryBuffer::getFile(directory + "/" + key, /*IsText=*/false,
+                                                /*RequiresNullTerminator=*/true, /*IsVolatile=*/true);
+  if (!file) return std::nullopt;
+  const std::string_view bytes = (*file)->getBuffer();
+  if (bytes.size() < kDigestLength) return std::nullopt;
+  const std::string_view contents = bytes.substr(kDigestLength);
+  if (!bytes.starts_with(digest(key, contents))) return std::nullopt;
+  return split(contents);
+}
+
+// Not llvm::writeToOutput, which would install signal handlers in the user's process.
+void write_cache_entry(const std::string& key, const std::vector<std::string_view>& parts) {
+  namespace fs = llvm::sys::fs;
+  const std::string directory = cache_directory();
+  if (directory.empty() || fs::create_directories(directory, /*IgnoreExisting=*/true, fs::owner_all)) return;
+  const std::string path = directory + "/" + key;
+  std::string draft = path + ".XXXXXX";
+  const int descriptor = mkstemp(draft.data());
+  if (descriptor < 0) return;
+
+  const std::string contents = join(parts);
+  llvm::raw_fd_ostream file(descriptor, /*shouldClose=*/true);
+  file << digest(key, contents) << contents;
+  file.close();
+  if (file.has_error() || fs::rename(draft, path)) std::remove(draft.c_str());
+  file.clear_error();
+}
+
+}  // namespace tile
