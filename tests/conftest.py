@@ -1,0 +1,47 @@
+import os
+from contextlib import nullcontext
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import torch_tile
+from torch_tile import _testing
+
+# The fixtures only choose where kernels run, so examples may share them.
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+SIMULATED = ["sm_90a", "sm_80", "gfx942"]
+GPUS = ["cuda", "cuda-as-sm_80"] if torch.cuda.is_available() else []
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["TORCH_TILE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", *SIMULATED, *GPUS])
+def device(request):
+    """Runs the test once on each target, and gives the device for its tensors."""
+    if request.param in SIMULATED:
+        context = torch_tile.simulate(request.param)
+    elif request.param == "cuda-as-sm_80":
+        context = _testing.force_lowering("sm_80")
+    else:
+        context = nullcontext()
+    with context:
+        yield torch.device("cuda" if request.param in GPUS else "cpu")
+
+
+@pytest.fixture(params=["cpu", *GPUS[:1]])
+def real_device(request):
+    """For behaviour that does not depend on how kernels are lowered."""
+    return torch.device(request.param)
