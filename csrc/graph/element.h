@@ -1,0 +1,64 @@
+// One element of a pointwise node, and the conversions that eager PyTorch applies on the way to it.
+#pragma once
+
+#include <string>
+
+#include "graph/graph.h"
+
+namespace tile::graph {
+
+// As PyTorch converts: to a 16-bit float only by way of f32.
+Expr convert(Scalar scalar, const Expr& value);
+
+// Whether a kernel on `device` gets this argument by value, from the host: a size, a number, or a CPU tensor without
+// dimensions beside a GPU's tensors.
+bool comes_from_host(const Graph& graph, const Argument& argument, const std::string& device);
+
+// Hands a rule its arguments, by their positions in the schema. All come in the type that eager computes in: the
+// operands' common type, or f32 in place of a 16-bit float.
+class Element {
+ public:
+  // The element of an argument that is not a constant: a tensor's in its own type, the host's as i64 or f64.
+  using Read = FunctionRef<Expr(const Argument&)>;
+
+  Element(const Graph& graph, const Node& node, Read read);
+
+  Scalar common_type() const { return common_; }
+  bool on_cpu() const { return result_.on_cpu(); }
+  bool is_real() const { return is_float(common_); }
+  bool is_half() const { return common_ != math_; }
+  const Argument& argument(int position) const { return node_.arguments[static_cast<size_t>(position)]; }
+  bool from_host(int position) const;
+
+  // In its own type.
+  Expr raw(int position) const;
+  // Rounded or wrapped to the common type.
+  Expr operand(int position) const { return rounded(raw(position)); }
+  // Not rounded to a 16-bit type.
+  Expr unrounded(int position) const { return convert(math_, raw(position)); }
+  // An operand that eager refuses, or treats in its own way, if it is a number that overflows the common type.
+  Expr in_range(int position);
+  // A constant that the common type holds exactly, where eager's kernels differ in whether they round it.
+  Expr exact(int position);
+  Expr truth(int position) const { return convert(Scalar::Bool, raw(position)); }
+  // Whether all of an operand is one element.
+  bool is_single(int position) const;
+
+  Expr number(double value) const;
+  Expr rounded(const Expr& value) const { return convert(math_, convert(common_, value)); }
+
+  // Leaves the node to ATen. The result only stands in, so that a rule can go on or return it.
+  Expr decline(std::string reason);
+  const std::string& reason_declined() const { return declined_; }
+
+ private:
+  const Graph& graph_;
+  const Node& node_;
+  Read read_;
+  const TensorType& result_;
+  Scalar common_;
+  Scalar math_;
+  std::string declined_;
+};
+
+}  // namespace tile::graph
