@@ -1,7 +1,8 @@
-# Three libraries, left in torch_tile/ so that the source tree can be imported:
+# Four libraries, left in torch_tile/ so that the source tree can be imported:
 #   libtile_core.so  the compiler and runtime, with LLVM inside. Needs neither PyTorch nor Python
 #   libtile_ops.so   the PyTorch operators
 #   _C               the Python bindings
+#   _executor        the Python bindings that handle tensors, for torch.compile
 cmake_minimum_required(VERSION 3.22)
 project(torch_tile C CXX)
 
@@ -52,9 +53,14 @@ target_link_libraries(_C PRIVATE tile_core)
 target_compile_options(_C PRIVATE -idirafter${torch_dir}/include)  # for its copy of pybind11
 set_source_files_properties(csrc/python/module.cpp PROPERTIES COMPILE_DEFINITIONS TILE_TORCH_RELEASE="${torch_release}")
 
+# Apart from _C, which has to load beside any PyTorch in order to say which one it needs.
+Python_add_library(_executor MODULE WITH_SOABI csrc/ops/python/executor_module.cpp)
+target_link_libraries(_executor PRIVATE tile_ops tile_core tile_torch ${torch_dir}/lib/libtorch_python.so)
+target_compile_options(_executor PRIVATE -fvisibility=hidden)
+
 # LibTorch is found because `import torch` has loaded it.
-set_target_properties(tile_ops _C PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN)
-add_custom_target(libraries DEPENDS tile_core tile_ops _C)
+set_target_properties(tile_ops _C _executor PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN)
+add_custom_target(libraries DEPENDS tile_core tile_ops _C _executor)
 
 if(TILE_TESTS)
   find_package(GTest REQUIRED)

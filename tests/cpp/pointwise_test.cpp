@@ -25,7 +25,7 @@ TEST(Pointwise, BroadcastKeepsDimensionsApart) {
 }
 
 TEST(Pointwise, ATilesRowsFollowATransposedInput) {
-  const PointwiseChoice choice = choose({64, 3, 128}, {1, 8192, 64}, {384, 128, 1});
+  const PointwiseChoice choice = choose({64, 3, 128}, {1, 64, 192}, {384, 128, 1});
   EXPECT_THAT(choice.variant.tensors[0].strides, ElementsAre(Stride::Other, Stride::One, Stride::Other));
   EXPECT_GE(choice.variant.tile_rows, 16);
 }
