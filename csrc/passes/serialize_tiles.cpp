@@ -1,0 +1,285 @@
+#include <algorithm>
+#include <utility>
+
+#include "ir/operations.h"
+#include "passes/micro_kernel.h"
+#include "passes/serial_loops.h"
+#include "passes/serial_storage.h"
+
+namespace tile {
+namespace {
+
+using serial::for_each_box;
+using serial::for_each_run;
+using serial::lanes_of;
+using serial::moved;
+using serial::widths_along;
+
+void refuse_gpu_features(const Kernel& kernel, const Target& target) {
+  const auto refuse = [&](Location where, std::string_view feature) {
+    fail_at(where,
+            "kernel {} uses {}, but on {} a block is a single thread. Write it with parallel loops and tile "
+            "operations, or run it on a GPU or in the simulator",
+            kernel.name, feature, target.name);
+  };
+  if (kernel.cluster != 1) refuse({}, format("clusters of {} blocks", kernel.cluster));
+  walk(kernel.body, [&](const Stmt& stmt) {
+    if (const auto* instruction = stmt.as<Instruction>()) {
+      refuse(stmt.where, format("the instruction {}", name_of(instruction->opcode)));
+    }
+    if (stmt.as<Roles>() != nullptr) refuse(stmt.where, "roles");
+    for_each_expr(stmt, [&](const Expr& root) {
+      visit(root, [&](const Expr& expr) {
+        if ((is_hardware_index(expr->op) && expr->op != Op::BlockIndex) || expr->op == Op::AddressOf) {
+          refuse(stmt.where, name_of(expr->op));
+        }
+      });
+    });
+  });
+}
+
+// Whether the points of a parallel loop can run as the lanes of a vector. They cannot share a local buffer.
+bool runs_in_lanes(const Block& body) {
+  bool possible = true;
+  walk(body, [&](const Stmt& stmt) {
+    const auto* store = stmt.as<Store>();
+    if (stmt.as<For>() != nullptr || (store != nullptr && store->buffer->scope == Scope::Local)) possible = false;
+    for_each_expr(stmt, [&](const Expr& expr) {
+      if (contains(expr, [](const Expr& node) { return node->type.lanes != 1; })) possible = false;
+    });
+  });
+  return possible;
+}
+
+// Appends `block` without its branches: their loads and stores are masked instead.
+void predicate(Builder& b, Block block, const Expr& mask) {
+  const auto mask_load = [&](const Expr& node) {
+    if (node->op != Op::Load) return node;
+    Exprs args = node->args;
+    args[0] = args[0] && mask;
+    return with_args(node, std::move(args));
+  };
+  for (Stmt& stmt : block) {
+    if (!is_constant(mask, 1)) for_each_expr(stmt, [&](Expr& expr) { expr = transform(expr, mask_load); });
+    if (auto* store = stmt.as<Store>()) store->mask = store->mask && mask;
+    if (auto* branch = stmt.as<If>()) {
+      const Expr taken = b.let("taken", branch->condition);
+      predicate(b, instantiate(branch->then, {}, {}), mask && taken);
+      predicate(b, instantiate(branch->otherwise, {}, {}), mask && !taken);
+    } else {
+      b.append(std::move(stmt));
+    }
+  }
+}
+
+// Transposes a square of vectors by swapping blocks across the diagonal, ever smaller. Each step is one shuffle.
+Exprs transposed(Builder& b, Exprs rows) {
+  const int size = static_cast<int>(rows.size());
+  for (int block = size / 2; block >= 1; block /= 2) {
+    for (int upper = 0; upper < size; ++upper) {
+      if ((upper & block) != 0) continue;
+      std::array<Exprs, 2> parts;
+      for (int lane = 0; lane < size; lane += block) {
+        for (const int row : {upper, upper + block}) parts[lane / block % 2].push_back(slice(rows[row], lane, block));
+      }
+      rows[upper] = b.let("swapped", concat(parts[0]));
+      rows[upper + block] = b.let("swapped", concat(parts[1]));
+    }
+  }
+  return rows;
+}
+
+class Serializer {
+ public:
+  Serializer(const Block& body, const Target& target) : target_(target), storage_(body, target) {}
+
+  void run(Block& body) const {
+    rewrite(body, [&](Stmt& stmt, Block& out) {
+      Builder b(stmt.where);
+      if (const auto* loop = stmt.as<Parallel>()) {
+        lower(b, *loop);
+      } else if (const auto* copy = stmt.as<Copy>()) {
+        lower(b, *copy);
+      } else if (const auto* gemm = stmt.as<Gemm>()) {
+        lower(b, *gemm);
+      } else if (const auto* reduce = stmt.as<Reduce>()) {
+        lower(b, *reduce);
+      } else if (stmt.as<GemmWait>() == nullptr) {
+        if (auto* loop = stmt.as<For>(); loop != nullptr && loop->kind == LoopKind::Pipelined) {
+          loop->kind = LoopKind::Serial;
+          loop->stages = 0;
+        }
+        b.append(std::move(stmt));
+      }
+      std::ranges::move(b.finish(), std::back_inserter(out));
+    });
+    storage_.redirect(body);
+  }
+
+ private:
+  // The dimension along which most accesses are contiguous. Scattering costs more than gathering.
+  int vector_dim(const Parallel& loop) const {
+    // Indices are often named before they are used.
+    Exprs names;
+    Exprs values;
+    walk(loop.body, [&](const Stmt& stmt) {
+      const auto* let = stmt.as<Let>();
+      if (let == nullptr || let->variable->is_data) return;
+      values.push_back(substitute(let->value, names, values));
+      names.push_back(let->variable);
+    });
+    std::vector<int> votes(loop.extents.size());
+    for (const Access& access : accesses(loop.body)) {
+      const int contiguous = storage_.contiguous_dim(access.buffer);
+      if (contiguous < 0) continue;
+      const Expr index = substitute(access.indices[contiguous], names, values);
+      for (size_t dim = 0; dim < votes.size(); ++dim) {
+        if (uses(index, loop.variables[dim])) votes[dim] += access.writes ? 3 : 2;
+      }
+    }
+    int best = 0;
+    for (int dim = 0; dim < std::ssize(votes); ++dim) {
+      if (loop.extents[dim] > 1 && (votes[dim] >= votes[best] || loop.extents[best] == 1)) best = dim;
+    }
+    return best;
+  }
+
+  void lower(Builder& b, const Parallel& loop) const {
+    int64_t lanes = 1;
+    Block body = loop.body;
+    if (runs_in_lanes(body)) {
+      lanes = lanes_of(Scalar::F32, target_);
+      for (const Buffer& buffer : buffers_in(body)) lanes = std::min(lanes, lanes_of(buffer->scalar, target_));
+      body = b.nested([&] { predicate(b, loop.body, true); });
+    }
+    const int dim = vector_dim(loop);
+    for_each_box(b, loop.extents, widths_along(loop.extents.size(), dim, lanes), dim,
+                 [&](const Exprs& origin, const Shape& counts) {
+                   b.vectorized(element_count(counts), [&](const Expr& lane) {
+                     b.append(instantiate(body, loop.variables, moved(origin, dim, lane)));
+                   });
+                 });
+  }
+
+  // An origin that is read from memory is read once, before the operation writes anything.
+  static Region settled(Builder& b, Region region) {
+    for (Expr& origin : region.origin) origin = origin->is_data ? b.let("origin", origin) : origin;
+    return region;
+  }
+
+  void lower(Builder& b, const Copy& copy) const {
+    const Region source = settled(b, copy.source);
+    const Region destination = settled(b, copy.destination);
+    const Shape extents = source.spanned_extents();
+    const int64_t lanes =
+        std::min(lanes_of(source.buffer->scalar, target_), lanes_of(destination.buffer->scalar, target_));
+    const int reads_along = storage_.contiguous_dim(source);
+    const int writes_along = storage_.contiguous_dim(destination);
+    int dim = writes_along >= 0 ? writes_along : reads_along;
+    if (dim < 0) dim = static_cast<int>(extents.size()) - 1;
+
+    Shape widths = widths_along(extents.size(), dim, lanes);
+    const bool transposes = reads_along >= 0 && reads_along != dim;
+    if (transposes) widths[reads_along] = lanes;
+    const auto read = [&](const Exprs& at) { return load(source.buffer, source.indices(at)); };
+    const auto write = [&](const Exprs& at, const Expr& value) {
+      b.store(destination.buffer, destination.indices(at), value);
+    };
+
+    const auto copy_rows = [&](const Exprs& origin, const Shape& counts) {
+      const int64_t width = counts.empty() ? 1 : counts[dim];
+      for_each_run(b, 0, element_count(counts) / width, 1, [&](const Expr& row, int64_t) {
+        b.vectorized(width, [&](const Expr& lane) {
+          const Exprs at = moved(transposes ? moved(origin, reads_along, row) : origin, dim, lane);
+          write(at, read(at));
+        });
+      });
+    };
+    const auto copy_square = [&](const Exprs& origin) {
+      const auto row_buffer = [&] { return local_buffer("row", source.buffer->scalar, {lanes}); };
+      Exprs rows;
+      for (int64_t row = 0; row < lanes; ++row) {
+        const Buffer held = row_buffer();
+        b.vectorized(lanes, [&](const Expr& lane) {
+          b.store(held, {lane}, read(moved(moved(origin, dim, row), reads_along, lane)));
+        });
+        rows.push_back(b.let("row", load(held, {0}, true, static_cast<int>(lanes))));
+      }
+      rows = transposed(b, rows);
+      for (int64_t row = 0; row < lanes; ++row) {
+        const Buffer held = row_buffer();
+        b.store(held, {0}, rows[row]);
+        b.vectorized(lanes, [&](const Expr& lane) {
+          write(moved(moved(origin, reads_along, row), dim, lane), load(held, {lane}));
+        });
+      }
+    };
+    // Global memory is walked in its own order, which is what the hardware prefetches.
+    const int innermost = transposes && source.buffer->scope == Scope::Global ? reads_along : dim;
+    for_each_box(b, extents, widths, innermost, [&](const Exprs& origin, const Shape& counts) {
+      if (element_count(counts) == lanes * lanes) return copy_square(origin);
+      copy_rows(origin, counts);
+    });
+  }
+
+  void lower(Builder& b, Gemm gemm) const {
+    gemm.a = settled(b, gemm.a);
+    gemm.b = settled(b, gemm.b);
+    gemm.accumulate = b.let("accumulate", gemm.accumulate);
+    for (Region* operand : {&gemm.a, &gemm.b}) operand->buffer = Buffer(storage_.home(operand->buffer));
+    serial::multiply(b, gemm, target_);
+  }
+
+  // The lanes of a vector hold either the results of neighbouring rows, or the partial results of one.
+  void lower(Builder& b, const Reduce& reduce) const {
+    const Scalar element = reduce.source->scalar;
+    const Scalar scalar = is_float(element) ? std::max(element, Scalar::F32) : element;
+    const int64_t lanes = lanes_of(scalar, target_);
+    Shape rows = reduce.source->constant_shape();
+    const int64_t length = std::exchange(rows[reduce.dim], 1);
+    const int contiguous = storage_.contiguous_dim(reduce.source);
+    const int dim = contiguous < 0 ? reduce.dim : contiguous;
+    const int64_t partials = dim == reduce.dim ? std::min(lanes, length) : 1;
+
+    for_each_box(b, rows, widths_along(rows.size(), dim, lanes), dim, [&](const Exprs& origin, const Shape& counts) {
+      const int64_t results = counts[dim];
+      const Buffer held = local_buffer("partial", scalar, {results * partials});
+      const auto read = [&](const Expr& position, const Expr& lane) {
+        return cast(scalar, load(reduce.source, moved(moved(origin, reduce.dim, position), dim, lane)));
+      };
+      const auto combined = [&](const Expr& lane, const Expr& value) {
+        return apply(reduce.combine, {load(held, {lane}), value});
+      };
+
+      b.vectorized(results * partials, [&](const Expr& lane) { b.store(held, {lane}, read(0, lane)); });
+      for_each_run(b, partials, length, partials, [&](const Expr& position, int64_t count) {
+        b.vectorized(results * count,
+                     [&](const Expr& lane) { b.store(held, {lane}, combined(lane, read(position, lane))); });
+      });
+      for (int64_t left = partials; left > 1; left -= left / 2) {
+        b.vectorized(left / 2, [&](const Expr& lane) {
+          b.store(held, {lane}, combined(lane, load(held, {lane + (left - left / 2)})));
+        });
+      }
+      b.vectorized(results, [&](const Expr& lane) {
+        Exprs place = moved(origin, dim, lane);
+        if (reduce.destination->rank() < std::ssize(place)) place.erase(place.begin() + reduce.dim);
+        const Expr old = cast(scalar, load(reduce.destination, place));
+        b.store(reduce.destination, place, reduce.accumulate ? combined(lane, old) : load(held, {lane}));
+      });
+    });
+  }
+
+  const Target& target_;
+  serial::Storage storage_;
+};
+
+}  // namespace
+
+void serialize_tiles(Kernel& kernel, const Target& target) {
+  refuse_gpu_features(kernel, target);
+  Serializer(kernel.body, target).run(kernel.body);
+  kernel.threads = 1;
+}
+
+}  // namespace tile
