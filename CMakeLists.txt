@@ -20,6 +20,7 @@ find_package(LLVM 22.1 REQUIRED CONFIG HINTS /usr/lib/llvm-22)
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(Threads REQUIRED)
 include(cmake/dependencies.cmake)
+include(cmake/codegen.cmake)
 
 if(NOT CMAKE_BUILD_TYPE)
   add_compile_options(-O1)

@@ -1,0 +1,451 @@
+// Machine instructions are inline PTX, so one that the chip lacks is the assembler's error and never LLVM's abort.
+#include <llvm/IR/InlineAsm.h>
+
+#include <algorithm>
+
+#include "codegen/compilation.h"
+#include "codegen/cuda_files.h"
+#include "codegen/emitter.h"
+#include "codegen/nvjitlink.h"
+
+namespace tile::codegen {
+namespace {
+
+constexpr int kTensorMapBytes = 128;
+constexpr int kTensorMapAlignment = 64;
+
+// ptxas optimises again, so these only have to make the PTX short. InstCombine is left out: it would turn the
+// accumulators that a loop carries into one phi of a structure.
+constexpr const char* kPasses = "function(sroa,early-cse,simplifycfg,instsimplify,loop-mssa(licm),adce)";
+constexpr const char* kLibraryPasses = "nvvm-reflect,function(sroa,early-cse,simplifycfg),always-inline,globaldce,";
+
+// The first version of PTX that has the chip and all our instructions, so that the oldest assembler will do.
+int ptx_version(std::string_view chip) {
+  constexpr std::pair<std::string_view, int> kVersions[] = {
+      {"sm_80", 80},  {"sm_86", 80},  {"sm_87", 80},  {"sm_89", 80},  {"sm_90a", 80},
+      {"sm_100", 86}, {"sm_103", 88}, {"sm_110", 90}, {"sm_120", 87}, {"sm_121", 88}};
+  for (const auto& [name, version] : kVersions) {
+    if (name == chip) return version;
+  }
+  fail("LLVM cannot generate code for {}", chip);
+}
+
+// "{$2, $3, $4}"
+std::string operand_list(size_t first, size_t count) {
+  std::string list;
+  for (size_t i = 0; i < count; ++i) list += tile::format("{}${}", i == 0 ? "" : ", ", first + i);
+  return "{" + list + "}";
+}
+
+// The type suffix of a load or store, and its data as operands from `first` on. All of it travels in 32-bit registers.
+std::string access_type(size_t bytes) {
+  return bytes <= 4 ? tile::format("u{}", 8 * bytes) : tile::format("v{}.u32", bytes / 4);
+}
+std::string access_data(size_t first, size_t words) {
+  return words == 1 ? tile::format("${}", first) : operand_list(first, words);
+}
+
+void append(Values& values, const Values& more) { values.insert(values.end(), more.begin(), more.end()); }
+
+class NvidiaEmitter final : public Emitter {
+ public:
+  using Emitter::Emitter;
+
+  void emit_kernel() {
+    llvm::Function* function = declare_function(std::vector<llvm::Type*>(kernel_.tensor_maps.size(), ir_.getPtrTy()));
+    function->setCallingConv(llvm::CallingConv::PTX_Kernel);
+    function->addFnAttr("nvvm.reqntid", std::to_string(kernel_.threads));
+    function->addFnAttr("nvvm.minctasm", std::to_string(kernel_.blocks_per_unit));
+    if (kernel_.cluster > 1) function->addFnAttr("nvvm.cluster_dim", tile::format("{},1,1", kernel_.cluster));
+    for (unsigned i = 0; i < kernel_.tensor_maps.size(); ++i) {
+      llvm::AttrBuilder attributes(ir_.getContext());
+      attributes.addByValAttr(llvm::ArrayType::get(ir_.getInt8Ty(), kTensorMapBytes));
+      attributes.addAlignmentAttr(kTensorMapAlignment);
+      attributes.addAttribute("nvvm.grid_constant");
+      function->addParamAttrs(i, attributes);
+      tensor_maps_.push_back(function->getArg(i));
+    }
+    emit_body();
+  }
+
+  bool uses_libdevice() const { return uses_libdevice_; }
+
+ private:
+  Value* thread_index() override { return call("llvm.nvvm.read.ptx.sreg.tid.x", ir_.getInt32Ty()); }
+
+  Value* block_index(int dim) override {
+    return call(tile::format("llvm.nvvm.read.ptx.sreg.ctaid.{}", "xyz"[dim]), ir_.getInt32Ty());
+  }
+
+  Value* make_uniform(Value* value) override { return shuffle("idx", value, 0); }
+
+  // ptxas issues a bulk copy directly only where it can see that one lane runs it.
+  Value* elected() override {
+    if (!target_.bulk_copy) return Emitter::elected();
+    return ptx_results("elect.sync _|$0, 0xffffffff;", {ir_.getInt1Ty()}, {})[0];
+  }
+
+  Value* math(Op op, const Values& operands) override {
+    llvm::Type* type = operands[0]->getType()->getScalarType();
+    const bool is_native = op == Op::FastExp2;
+    const std::string name = is_native ? "llvm.nvvm.ex2.approx.ftz.f32" : "__nv_" + math_function_name(op, type);
+    uses_libdevice_ |= !is_native;
+    return map_lanes(ir_, operands, 1, [&](const Values& lane) { return call(name, type, lane); });
+  }
+
+  Value* narrow(Scalar to, Value* value) override {
+    const bool is_half = to == Scalar::F16;
+    return map_lanes(ir_, {value}, 2, [&](const Values& part) {
+      if (lane_count(part[0]) == 1) return Emitter::narrow(to, part[0]);
+      Value* pair = call(is_half ? "llvm.nvvm.ff2f16x2.rn" : "llvm.nvvm.ff2bf16x2.rn",
+                         with_lanes(is_half ? ir_.getHalfTy() : ir_.getBFloatTy(), 2),
+                         {slice_lanes(ir_, part[0], 1, 1), slice_lanes(ir_, part[0], 0, 1)});
+      return ir_.CreateBitCast(pair, value_type({to, 2}));
+    });
+  }
+
+  // Predicated accesses keep the code in one basic block. Each moves as many bytes as the alignment allows.
+  Value* load_if(Value* condition, llvm::Type* type, Value* pointer, llvm::Align alignment) override {
+    const char* space = state_space(pointer);
+    if (space == nullptr) return Emitter::load_if(condition, type, pointer, alignment);
+    const size_t bytes = alignment.value();
+    size_t offset = 0;
+    return map_lanes(ir_, {llvm::Constant::getNullValue(type)}, lanes_in(bytes, type), [&](const Values& zeros) {
+      const Values words = to_words(ir_, zeros[0]);
+      const std::string text = tile::format("@${} ld.{}.{} {}, [${}+{}];", words.size(), space, access_type(bytes),
+                                            access_data(0, words.size()), words.size() + 1, offset);
+      offset += bytes;
+      return from_words(ir_, ptx_update(text, words, {condition, pointer}), zeros[0]->getType());
+    });
+  }
+
+  void store_if(Value* condition, Value* value, Value* pointer, llvm::Align alignment) override {
+    const char* space = state_space(pointer);
+    if (space == nullptr) return Emitter::store_if(condition, value, pointer, alignment);
+    const size_t bytes = alignment.value();
+    const int lanes = lanes_in(bytes, value->getType());
+    for (int part = 0; part * lanes < lane_count(value); ++part) {
+      Values operands = {condition, pointer};
+      append(operands, to_words(ir_, slice_lanes(ir_, value, part * lanes, lanes)));
+      ptx(tile::format("@$0 st.{}.{} [$1+{}], {};", space, access_type(bytes), part * bytes,
+                       access_data(2, operands.size() - 2)),
+          operands);
+    }
+  }
+
+  static const char* state_space(const Value* pointer) {
+    const unsigned space = pointer->getType()->getPointerAddressSpace();
+    if (space == kGlobalSpace) return "global";
+    return space == kSharedSpace ? "shared" : nullptr;
+  }
+
+  static int lanes_in(size_t bytes, const llvm::Type* type) {
+    return static_cast<int>(8 * bytes / type->getScalarSizeInBits());
+  }
+
+  bool is_available(Opcode opcode) const {
+    switch (opcode) {
+      case Opcode::ClusterBarrier:
+      case Opcode::LoadPeer:
+      case Opcode::MbarrierArrivePeer: return target_.max_cluster > 1;
+      case Opcode::LoadMatrix: return target_.load_matrix;
+      case Opcode::StoreMatrix: return target_.store_matrix;
+      case Opcode::CopyAsync:
+      case Opcode::CopyAsyncCommit:
+      case Opcode::CopyAsyncWait: return target_.async_copy;
+      case Opcode::MbarrierInit:
+      case Opcode::MbarrierInitFence:
+      case Opcode::MbarrierArrive:
+      case Opcode::MbarrierExpect:
+      case Opcode::MbarrierWait:
+      case Opcode::PrefetchTensorMap:
+      case Opcode::BulkLoad:
+      case Opcode::BulkStore:
+      case Opcode::BulkCommit:
+      case Opcode::BulkWait:
+      case Opcode::AsyncProxyFence: return target_.bulk_copy;
+      case Opcode::WarpgroupFence:
+      case Opcode::WarpgroupMma:
+      case Opcode::WarpgroupCommit:
+      case Opcode::WarpgroupWait:
+        return std::ranges::any_of(target_.matrix_instructions, &MatrixInstruction::is_warpgroup);
+      case Opcode::SetRegisters: return target_.movable_registers;
+      case Opcode::AwaitPredecessor:
+      case Opcode::ReleaseSuccessor: return target_.dependent_launch;
+      default: return true;
+    }
+  }
+
+  void emit(const Instruction& instruction) override {
+    if (!is_available(instruction.opcode)) unsupported(instruction);
+    const auto input = [&](size_t i) { return value(instruction.inputs.at(i)); };
+    const auto number = [&](size_t i) { return immediate(instruction.inputs.at(i)); };
+    switch (instruction.opcode) {
+      case Opcode::Barrier: return emit_barrier(instruction.inputs.at(0), number(1));
+      case Opcode::WaveBarrier: return ptx("bar.warp.sync 0xffffffff;");
+      case Opcode::ClusterBarrier:
+        return ptx(tile::format("barrier.cluster.arrive{}; barrier.cluster.wait;", number(0) != 0 ? "" : ".relaxed"));
+      case Opcode::ShuffleXor:
+        return emit_shuffle(instruction, [&](Value* word, int mask) { return shuffle("bfly", word, mask); });
+      case Opcode::LoadPeer: return emit_load_peer(instruction);
+
+      case Opcode::Mma: return emit_mma(instruction);
+      case Opcode::LoadMatrix: return emit_load_matrix(instruction);
+      case Opcode::StoreMatrix: return emit_store_matrix(instruction);
+
+      case Opcode::CopyAsync: return emit_copy_async(instruction);
+      case Opcode::CopyAsyncCommit: return ptx("cp.async.commit_group;");
+      case Opcode::CopyAsyncWait: return ptx(tile::format("cp.async.wait_group {};", number(0)));
+
+      case Opcode::MbarrierInit:
+        return ptx(tile::format("mbarrier.init.shared::cta.b64 [$0], {};", number(1)), {input(0)});
+      case Opcode::MbarrierInitFence: return ptx("fence.mbarrier_init.release.cluster;");
+      case Opcode::MbarrierArrive: return ptx("mbarrier.arrive.shared::cta.b64 _, [$0];", {input(0)});
+      case Opcode::MbarrierArrivePeer:
+        // Asking for the cluster's scope here would cost a memory barrier.
+        return ptx("mbarrier.arrive.shared::cluster.b64 _, [$0];", {peer_address(instruction)});
+      case Opcode::MbarrierExpect:
+        return ptx(tile::format("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {};", number(1)), {input(0)});
+      case Opcode::MbarrierWait:
+        return ptx(
+            "{ .reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra retry; }",
+            {input(0), word(instruction.inputs.at(1))});
+
+      case Opcode::PrefetchTensorMap: return ptx("prefetch.tensormap [$0];", {tensor_maps_.at(number(0))});
+      case Opcode::BulkLoad: return emit_bulk_load(instruction);
+      case Opcode::BulkStore: return emit_bulk_store(instruction);
+      case Opcode::BulkCommit: return ptx("cp.async.bulk.commit_group;");
+      case Opcode::BulkWait:
+        return ptx(tile::format("cp.async.bulk.wait_group{} {};", number(1) != 0 ? ".read" : "", number(0)));
+      case Opcode::AsyncProxyFence: return ptx("fence.proxy.async.shared::cta;");
+
+      case Opcode::WarpgroupFence: return ptx_pinning("wgmma.fence.sync.aligned;", instruction.outputs);
+      case Opcode::WarpgroupMma: return emit_warpgroup_mma(instruction);
+      case Opcode::WarpgroupCommit: return ptx("wgmma.commit_group.sync.aligned;");
+      case Opcode::WarpgroupWait:
+        return ptx_pinning(tile::format("wgmma.wait_group.sync.aligned {};", number(0)), instruction.outputs);
+      case Opcode::SetRegisters:
+        return ptx(tile::format("setmaxnreg.{}.sync.aligned.u32 {};", number(1) != 0 ? "inc" : "dec", number(0)));
+
+      case Opcode::AwaitPredecessor: return ptx("griddepcontrol.wait;");
+      case Opcode::ReleaseSuccessor: return ptx("griddepcontrol.launch_dependents;");
+      case Opcode::Signal: return emit_signal(instruction, "device");
+      case Opcode::AwaitSignal: return emit_await_signal(instruction, "device");
+    }
+  }
+
+  void emit_barrier(const Expr& id, int64_t threads) {
+    const std::string count = threads == kernel_.threads ? "" : tile::format(", {}", threads);
+    if (const std::optional<int64_t> known = as_integer(id)) return ptx(tile::format("bar.sync {}{};", *known, count));
+    ptx(tile::format("bar.sync $0{};", count), {word(id)});
+  }
+
+  Value* shuffle(const char* mode, Value* word, int lane) {
+    return call(tile::format("llvm.nvvm.shfl.sync.{}.i32", mode), ir_.getInt32Ty(),
+                {ir_.getInt32(~0U), word, ir_.getInt32(lane), ir_.getInt32(target_.wave_size - 1)});
+  }
+
+  Value* peer_address(const Instruction& instruction) {
+    return ptx_results("mapa.shared::cluster.u32 $0, $1, $2;", {ir_.getInt32Ty()},
+                       {value(instruction.inputs.at(0)), word(instruction.inputs.at(1))})[0];
+  }
+
+  void emit_load_peer(const Instruction& instruction) {
+    const Expr& output = instruction.outputs.at(0);
+    const size_t bytes = output->type.bytes();
+    const size_t count = (bytes + 3) / 4;
+    const Values words =
+        ptx_results(tile::format("ld.shared::cluster.{} {}, [${}];", access_type(bytes), access_data(0, count), count),
+                    std::vector<llvm::Type*>(count, ir_.getInt32Ty()), {peer_address(instruction)});
+    assign(output, from_memory(from_words(ir_, words, memory_type(output->type)), output->type.scalar));
+  }
+
+  void emit_mma(const Instruction& mma) {
+    const Exprs& in = mma.inputs;
+    const Expr& output = mma.outputs.at(0);
+    const Scalar element = in.at(3)->type.scalar;
+    const Shape shape = {immediate(in[0]), immediate(in[1]), immediate(in[2])};
+    const auto has_types = [&](int a_lanes, int b_lanes, Type c) {
+      return in[3]->type.lanes == a_lanes && in.at(4)->type == Type(element, b_lanes) && output->type == c;
+    };
+    const bool is_narrow = is_narrow_float(element) && shape == Shape{16, 8, 16} && has_types(8, 4, {Scalar::F32, 4});
+    const bool is_double = element == Scalar::F64 && shape == Shape{8, 8, 4} && has_types(1, 1, {Scalar::F64, 2});
+    if (!is_narrow && !is_double) unsupported_mma(mma);
+
+    const Values c = registers(output);
+    Values operands = registers(in[3]);
+    const size_t a_count = operands.size();
+    append(operands, registers(in[4]));
+    const std::string text =
+        tile::format("mma.sync.aligned.m{0}n{1}k{2}.row.col.{3}.{4}.{4}.{3} {5}, {6}, {7}, {5};", shape[0], shape[1],
+                     shape[2], name_of(output->type.scalar), name_of(element), operand_list(0, c.size()),
+                     operand_list(c.size(), a_count), operand_list(c.size() + a_count, operands.size() - a_count));
+    assign_registers(output, ptx_update(text, c, operands));
+  }
+
+  std::string matrix_modifiers(const Expr& data, const Expr& transposed) const {
+    return tile::format("sync.aligned.m8n8.x{}{}.shared.b16", data->type.bytes() / 4,
+                        immediate(transposed) != 0 ? ".trans" : "");
+  }
+
+  void emit_load_matrix(const Instruction& instruction) {
+    const Expr& output = instruction.outputs.at(0);
+    const size_t count = output->type.bytes() / 4;
+    const std::string text = tile::format("ldmatrix.{} {}, [${}];", matrix_modifiers(output, instruction.inputs.at(1)),
+                                          operand_list(0, count), count);
+    assign_registers(
+        output, ptx_results(text, std::vector<llvm::Type*>(count, ir_.getInt32Ty()), {value(instruction.inputs[0])}));
+  }
+
+  void emit_store_matrix(const Instruction& instruction) {
+    const Exprs& in = instruction.inputs;
+    Values operands = {value(in.at(0))};
+    append(operands, registers(in.at(1)));
+    ptx(tile::format("stmatrix.{} [$0], {};", matrix_modifiers(in[1], in.at(2)), operand_list(1, operands.size() - 1)),
+        operands);
+  }
+
+  void emit_copy_async(const Instruction& instruction) {
+    const Exprs& in = instruction.inputs;
+    const int64_t bytes = immediate(in.at(2));
+    // Only a copy of 16 bytes may pass by the first-level cache.
+    const std::string copy = tile::format("cp.async.{}.shared.global [$0], [$1], {}", bytes == 16 ? "cg" : "ca", bytes);
+    Values operands = {value(in[0]), value(in[1])};
+    if (is_constant(in.at(3), 1)) return ptx(copy + ";", operands);
+    operands.push_back(ir_.CreateSelect(value(in[3]), ir_.getInt32(bytes), ir_.getInt32(0)));
+    ptx(copy + ", $2;", operands);
+  }
+
+  Values coordinates(const Instruction& instruction, size_t first) {
+    Values words;
+    for (size_t i = first; i < instruction.inputs.size(); ++i) words.push_back(word(instruction.inputs[i]));
+    return words;
+  }
+
+  void emit_bulk_load(const Instruction& instruction) {
+    const Exprs& in = instruction.inputs;
+    Values operands = {tensor_maps_.at(immediate(in.at(0))), value(in.at(1)), value(in.at(2))};
+    const int64_t blocks = immediate(in.at(3));
+    const Values origin = coordinates(instruction, 4);
+    append(operands, origin);
+    if (blocks != 0) operands.push_back(ir_.getInt16(blocks));
+    ptx(tile::format(
+            "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes{} [$1], [$0, {}], [$2]{};",
+            origin.size(), blocks != 0 ? ".multicast::cluster" : "", operand_list(3, origin.size()),
+            blocks != 0 ? tile::format(", ${}", operands.size() - 1) : ""),
+        operands);
+  }
+
+  void emit_bulk_store(const Instruction& instruction) {
+    Values operands = {tensor_maps_.at(immediate(instruction.inputs.at(0))), value(instruction.inputs.at(1))};
+    const Values origin = coordinates(instruction, 2);
+    append(operands, origin);
+    ptx(tile::format("cp.async.bulk.tensor.{}d.global.shared::cta.bulk_group [$0, {}], [$1];", origin.size(),
+                     operand_list(2, origin.size())),
+        operands);
+  }
+
+  void emit_warpgroup_mma(const Instruction& instruction) {
+    const Exprs& in = instruction.inputs;
+    const Expr& output = instruction.outputs.at(0);
+    const Scalar element = in.at(0)->type.scalar;
+    if (!is_narrow_float(element) || output->type.scalar != Scalar::F32) {
+      unsupported(tile::format("warpgroup product of {} into {}", name_of(element), name_of(output->type.scalar)));
+    }
+    const bool a_is_shared = in.at(1)->type.lanes == 1;
+    const Values c = registers(output);
+    Values operands = {value(in.at(2)), value(in.at(3))};
+    append(operands, registers(in[1]));
+    const size_t next = c.size();
+    const std::string a = a_is_shared ? tile::format("${}", next + 2) : operand_list(next + 2, operands.size() - 2);
+    const std::string a_major = a_is_shared ? tile::format("{}, ", immediate(in.at(4))) : "";
+    const std::string text = tile::format(
+        "wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} {2}, {3}, ${4}, ${5}, 1, 1, {6}{7};", 2 * c.size(),
+        name_of(element), operand_list(0, c.size()), a, next, next + 1, a_major, immediate(in.at(5)));
+    assign_registers(output, ptx_update(text, c, operands));
+  }
+
+  Value* word(const Expr& expr) {
+    return ir_.CreateIntCast(value(expr), ir_.getInt32Ty(), is_signed(expr->type.scalar));
+  }
+
+  // Inline PTX that stays in order with memory accesses and other inline PTX. Its operands are the results, then the
+  // inputs. The results' registers start out holding `initial`, if that is given.
+  Values ptx_results(const std::string& text, const std::vector<llvm::Type*>& results, Values inputs,
+                     const Values& initial = {}) {
+    std::string constraints;
+    for (llvm::Type* result : results) constraints += tile::format("={},", register_class(result));
+    for (const Value* input : inputs) constraints += tile::format("{},", register_class(input->getType()));
+    for (size_t i = 0; i < initial.size(); ++i) constraints += tile::format("{},", i);
+    append(inputs, initial);
+
+    llvm::Type* returned = ir_.getVoidTy();
+    if (!results.empty())
+      returned = results.size() == 1 ? results[0] : llvm::StructType::get(ir_.getContext(), results);
+    auto* signature = llvm::FunctionType::get(returned, types_of(inputs), false);
+    llvm::CallInst* site =
+        ir_.CreateCall(llvm::InlineAsm::get(signature, text, constraints + "~{memory}", true), inputs);
+    site->setConvergent();
+    site->setDoesNotThrow();
+
+    if (results.size() == 1) return {site};
+    Values values;
+    for (unsigned i = 0; i < results.size(); ++i) values.push_back(ir_.CreateExtractValue(site, i));
+    return values;
+  }
+
+  void ptx(const std::string& text, const Values& inputs = {}) { ptx_results(text, {}, inputs); }
+
+  Values ptx_update(const std::string& text, const Values& registers, const Values& inputs) {
+    return ptx_results(text, types_of(registers), inputs, registers);
+  }
+
+  // LLVM takes a warpgroup product's results to be ready at once. Passing them through the fence and the wait keeps
+  // their other uses outside.
+  void ptx_pinning(const std::string& text, const Exprs& accumulators) {
+    Values held;
+    std::vector<ptrdiff_t> starts = {0};
+    for (const Expr& accumulator : accumulators) {
+      append(held, registers(accumulator));
+      starts.push_back(std::ssize(held));
+    }
+    held = ptx_update(text, held, {});
+    for (size_t i = 0; i < accumulators.size(); ++i) {
+      assign_registers(accumulators[i], Values(held.begin() + starts[i], held.begin() + starts[i + 1]));
+    }
+  }
+
+  char register_class(llvm::Type* type) const {
+    if (type->isFloatingPointTy()) return type->isFloatTy() ? 'f' : 'd';
+    switch (module_.getDataLayout().getTypeSizeInBits(type)) {
+      case 1: return 'b';
+      case 16: return 'h';
+      case 32: return 'r';
+      case 64: return 'l';
+      default: internal_error("an operand of inline PTX fits no register");
+    }
+  }
+
+  Values tensor_maps_;
+  bool uses_libdevice_ = false;
+};
+
+}  // namespace
+
+Binary generate_nvidia(const Kernel& kernel, const Target& target, CodegenOptions options) {
+  Compilation compilation(target, tile::format("+ptx{}", ptx_version(target.name)), options);
+  NvidiaEmitter emitter(kernel, target, compilation.module());
+  emitter.emit_kernel();
+  std::string passes = kPasses;
+  if (emitter.uses_libdevice()) {
+    compilation.link_library(libdevice_bitcode());
+    passes.insert(0, kLibraryPasses);
+  }
+  Binary binary = compilation.finish(passes);
+  Cubin cubin = assemble_ptx(binary.assembly, target.name);
+  binary.image = std::move(cubin.image);
+  binary.log = std::move(cubin.log);
+  return binary;
+}
+
+}  // namespace tile::codegen

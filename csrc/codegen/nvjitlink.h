@@ -1,0 +1,35 @@
+// PTX to a cubin through NVIDIA's nvJitLink, which is opened on first use and needs no GPU.
+#pragma once
+
+#include <string>
+
+namespace tile {
+
+// Names a folder that may hold libnvJitLink.so.13 or .12. A copy that the process has loaded already, as PyTorch does,
+// comes first; then the folders named here; then the one the build found; then the system's search path.
+void add_nvjitlink_folder(std::string folder);
+
+// What ptxas says in Binary::log.
+struct AssemblerReport {
+  int registers = 0;    // per thread, at launch
+  int stack_bytes = 0;  // per thread: spills, and local buffers with run-time indices
+  int spill_bytes = 0;  // stored
+  // A message C75xx: products were serialised, a wait or fence was inserted, or SetRegisters was ignored.
+  bool has_performance_warning = false;
+};
+
+// Throws an Error if the log holds no such report.
+AssemblerReport parse_assembler_report(const std::string& log);
+
+namespace codegen {
+
+struct Cubin {
+  std::string image;
+  std::string log;
+};
+
+Cubin assemble_ptx(const std::string& ptx, const std::string& chip);
+std::string nvjitlink_id();
+
+}  // namespace codegen
+}  // namespace tile
