@@ -1,0 +1,35 @@
+// Which element of a matrix each lane holds in each place of an operand, as the vendors' manuals give it. These are
+// kept apart from the targets' layouts on purpose: a kernel gives right answers only if the two agree.
+#pragma once
+
+#include <optional>
+
+#include "targets/target.h"
+
+namespace tile::sim {
+
+struct Position {
+  int row = 0;
+  int column = 0;
+
+  bool operator==(const Position&) const = default;
+};
+
+using OperandFormula = Position (*)(int lane, int index);
+
+// a is M x K, b is K x N and c is M x N.
+struct MmaFormulas {
+  Scalar accumulator = Scalar::F32;
+  OperandFormula a = nullptr;
+  OperandFormula b = nullptr;
+  OperandFormula c = nullptr;
+};
+
+// mma.sync or MFMA, if the vendor has it in this shape.
+std::optional<MmaFormulas> mma_formulas(Vendor vendor, Scalar operand, int m, int n, int k);
+
+// Of the 16 rows that one wave has in a warpgroup product.
+Position warpgroup_a(int lane, int index);
+Position warpgroup_c(int lane, int index);
+
+}  // namespace tile::sim
