@@ -26,6 +26,7 @@ class Kernel:
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    result: Any  # what the function returned
     graphs: int  # how many compiled graphs were called
     kernels: list[Kernel]
     fallbacks: dict[str, str]  # from the name of an operator that ATen or Python ran to the reason
@@ -57,7 +58,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     runs: list[Executor] = []
     listeners.append(runs)
     try:
-        torch.compile(fn, backend=compile_graph)(*args, **kwargs)
+        result = torch.compile(fn, backend=compile_graph)(*args, **kwargs)
     finally:
         listeners[:] = [each for each in listeners if each is not runs]
 
@@ -73,6 +74,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
             else:
                 reasons.setdefault(ops[0], set()).add(reason)
     return Report(
+        result=result,
         graphs=len(runs),
         kernels=[Kernel(name, ops, calls) for (name, ops), calls in kernels.items()],
         fallbacks={op: "; ".join(sorted(reasons[op])) for op in sorted(reasons)},

@@ -15,11 +15,10 @@ MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagrap
 
 
 class CompiledGraph:
-    # Tells AOTAutograd to pass one list, which the executor empties.
-    _boxed_call = True
-
     def __init__(self, module: GraphModule, example_inputs: Sequence[Any]) -> None:
         self._executor, self._constants = translate(module, example_inputs)
+        # Has AOTAutograd pass one list, which the executor empties. Its wrappers copy only the instance's attributes.
+        self._boxed_call = True
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         for runs in _explain.listeners:
