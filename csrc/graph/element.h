@@ -28,6 +28,7 @@ class Element {
   bool is_real() const { return is_float(common_); }
   bool is_half() const { return common_ != math_; }
   const Argument& argument(int position) const { return node_.arguments[static_cast<size_t>(position)]; }
+  bool is_bool(int position) const { return raw(position)->type == Scalar::Bool; }
   bool from_host(int position) const;
 
   // In its own type.

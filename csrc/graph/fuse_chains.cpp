@@ -27,6 +27,10 @@ class ChainFuser {
     std::vector<bool> absorbed(plan_.steps.size());
     for (const Group& group : groups_) {
       if (group.steps.empty()) continue;
+      if (is_fill(group)) {
+        plan_.steps[group.steps.front()].work = Fallback{"it only fills a tensor, and joins no chain"};
+        continue;
+      }
       for (const size_t index : group.steps) absorbed[index] = true;
       Step chain = make_chain(group.steps);
       if (chain.results.empty()) continue;
@@ -45,6 +49,10 @@ class ChainFuser {
 
   const Node& node(size_t index) const { return plan_.steps[index].nodes.front(); }
   ValueId result(size_t index) const { return node(index).results.front(); }
+
+  bool is_fill(const Group& group) const {
+    return group.steps.size() == 1 && plan_.steps[group.steps.front()].operands().empty();
+  }
 
   void place(size_t index) {
     Step& step = plan_.steps[index];
@@ -74,7 +82,9 @@ class ChainFuser {
       if (!source.open) continue;
       source.open = false;
       const TensorType& source_type = plan_.graph.type(id);
-      if (source_type.device != type.device || !same_sizes(source_type.sizes, type.sizes)) continue;
+      const bool is_never_stored = is_fill(source) && uses_[id.index] == 1;
+      if (source_type.device != type.device || !(is_never_stored || same_sizes(source_type.sizes, type.sizes)))
+        continue;
 
       std::vector<size_t> merged = steps;
       merged.insert(merged.end(), source.steps.begin(), source.steps.end());

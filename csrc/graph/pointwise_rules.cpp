@@ -32,10 +32,10 @@ template <int kA, int kB, bool kSubtracts>
 Expr add(Element& e) {
   const Expr a = term(e, kA);
   const Expr b = term(e, kB);
-  if (e.argument(2).literal() == 1) {
-    if (is_bool(e)) return kSubtracts ? e.decline("bool has no subtraction") : a || b;
-    return kSubtracts ? a - b : a + b;
+  if ((kSubtracts && (e.is_bool(0) || e.is_bool(1))) || (e.is_bool(2) && !is_bool(e))) {
+    return e.decline("eager refuses bool here");
   }
+  if (e.argument(2).literal() == 1) return is_bool(e) ? a || b : kSubtracts ? a - b : a + b;
   if (is_bool(e) || (e.is_half() && e.on_cpu())) return e.decline("eager rounds alpha unevenly for this dtype");
   const Expr checked = e.in_range(2);
   const Expr alpha = e.is_half() ? e.unrounded(2) : checked;
@@ -71,6 +71,7 @@ Expr power_of_constant(Element& e) {
   const Expr x = e.operand(0);
   const std::optional<double> exponent = e.argument(1).literal();
   if (!exponent) return e.decline("its exponent changes between calls");
+  if (e.is_bool(1)) return e.decline("tracing and eager promote a bool exponent differently");
   // Eager multiplies in the tensor's own type, except for f16 on the CPU.
   const auto square = [&] { return e.on_cpu() && e.common_type() == Scalar::F16 ? x * x : e.rounded(x * x); };
   if (*exponent == 0) return e.number(1);
@@ -156,9 +157,13 @@ Expr convert_type(Element& e) {
   return x;
 }
 
+// `position` is that of the argument pin_memory.
+Expr unless_pinned(Element& e, int position, const Expr& value) {
+  return e.argument(position).literal() == 1 ? e.decline("its result is in pinned memory") : value;
+}
+
 Expr to_copy(Element& e) {
-  if (e.from_host(0) || e.argument(4).literal() == 1) return e.decline("it moves data to another kind of memory");
-  return convert_type(e);
+  return e.from_host(0) ? e.decline("it moves data between devices") : unless_pinned(e, 4, convert_type(e));
 }
 
 // Activations and their gradients.
@@ -231,11 +236,13 @@ Expr leaky_relu_backward(Element& e) {
   return leaky_relu(e, e.operand(1), e.operand(0), e.unrounded(2));
 }
 
-// The common types that a rule holds for.
-enum class Domain : uint8_t { Any, Numbers, Floats, Bits };
+// The operands that a rule holds for. Tracing does not promote the operands of gradients as eager does.
+enum class Domain : uint8_t { Any, Numbers, Floats, TwoLikeFloats, Bits };
 
-bool includes(Domain domain, Scalar scalar) {
+bool includes(Domain domain, const Element& e) {
+  const Scalar scalar = e.common_type();
   switch (domain) {
+    case Domain::TwoLikeFloats: return is_float(scalar) && e.raw(0)->type == scalar && e.raw(1)->type == scalar;
     case Domain::Numbers: return scalar != Scalar::Bool;
     case Domain::Floats: return is_float(scalar);
     case Domain::Bits: return !is_float(scalar);
@@ -314,6 +321,11 @@ constexpr Rule kRules[] = {
     {"aten.clone", "default", Any, convert_type},
     {"aten._to_copy", "default", Any, to_copy},
     {"prims.convert_element_type", "default", Any, convert_type},
+    {"aten.scalar_tensor", "default", Any, [](Element& e) { return unless_pinned(e, 4, e.in_range(0)); }},
+    {"aten.full", "default", Any, [](Element& e) { return unless_pinned(e, 5, e.in_range(1)); }},
+    {"aten.full_like", "default", Any, [](Element& e) { return unless_pinned(e, 5, e.in_range(1)); }},
+    {"aten.zeros_like", "default", Any, [](Element& e) { return unless_pinned(e, 4, e.number(0)); }},
+    {"aten.ones_like", "default", Any, [](Element& e) { return unless_pinned(e, 4, e.number(1)); }},
 
     {"aten.relu", "default", Numbers, [](Element& e) { return extreme(e, Op::Max, e.operand(0), e.number(0)); }},
     {"aten.hardtanh", "default", Floats, clamp},
@@ -325,13 +337,13 @@ constexpr Rule kRules[] = {
     {"aten.softplus", "default", Floats, softplus},
     {"aten.elu", "default", Floats, elu},
 
-    {"aten.threshold_backward", "default", Floats,
+    {"aten.threshold_backward", "default", TwoLikeFloats,
      [](Element& e) { return select(e.operand(1) <= e.exact(2), e.number(0), e.operand(0)); }},
-    {"aten.leaky_relu_backward", "default", Floats, leaky_relu_backward},
-    {"aten.sigmoid_backward", "default", Floats, sigmoid_backward},
-    {"aten.tanh_backward", "default", Floats, tanh_backward},
-    {"aten.silu_backward", "default", Floats, silu_backward},
-    {"aten.gelu_backward", "default", Floats, gelu_backward},
+    {"aten.leaky_relu_backward", "default", TwoLikeFloats, leaky_relu_backward},
+    {"aten.sigmoid_backward", "default", TwoLikeFloats, sigmoid_backward},
+    {"aten.tanh_backward", "default", TwoLikeFloats, tanh_backward},
+    {"aten.silu_backward", "default", TwoLikeFloats, silu_backward},
+    {"aten.gelu_backward", "default", TwoLikeFloats, gelu_backward},
     {"aten.native_dropout_backward", "default", Floats,
      [](Element& e) { return e.operand(0) * e.operand(1) * e.unrounded(2); }},
 };
@@ -369,9 +381,7 @@ std::optional<std::string> why_not_pointwise(const Graph& graph, const Node& nod
 
   const auto stand_in = [&](const Argument& argument) { return data_variable("x", graph.scalar(argument)); };
   Element element(graph, node, stand_in);
-  if (!includes(rule->domain, element.common_type())) {
-    return format("there is no kernel for {} operands", name_of(element.common_type()));
-  }
+  if (!includes(rule->domain, element)) return "there is no kernel for its operands' dtypes";
   rule->compute(element);
   if (element.reason_declined().empty()) return std::nullopt;
   return element.reason_declined();
