@@ -65,9 +65,16 @@ add_custom_target(libraries DEPENDS tile_core tile_ops _C _executor)
 
 if(TILE_TESTS)
   find_package(GTest REQUIRED)
+  # Once loaded under the driver's name, the mock is what the runtime's dlopen finds.
+  find_path(CUDA_INCLUDE_DIR cuda.h HINTS ${torch_dir}/../nvidia/cu13/include /usr/local/cuda/include REQUIRED)
+  add_library(mock_cuda SHARED tests/cpp/mock_cuda/mock_cuda.cpp)
+  target_include_directories(mock_cuda SYSTEM PRIVATE ${CUDA_INCLUDE_DIR})
+  set_source_files_properties(tests/cpp/runtime_test.cpp PROPERTIES COMPILE_OPTIONS -isystem${CUDA_INCLUDE_DIR})
+  set_target_properties(mock_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY mock_cuda)
+
   file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   add_executable(tile_tests ${test_sources})
-  target_link_libraries(tile_tests PRIVATE tile_core GTest::gtest_main GTest::gmock)
+  target_link_libraries(tile_tests PRIVATE tile_core mock_cuda GTest::gtest_main GTest::gmock)
   target_compile_options(tile_tests PRIVATE -O0)
   target_link_options(tile_tests PRIVATE LINKER:--allow-shlib-undefined)
 endif()

@@ -96,8 +96,8 @@ std::optional<GemmProblem> describe(const Operands& operands, Activation activat
 // One batch dimension, as long as all of `batch`. Copies only if the strides demand it.
 at::Tensor flatten_batch(const at::Tensor& matrices, c10::IntArrayRef batch) {
   if (!matrices.defined()) return matrices;
-  c10::DimVector sizes(batch);
-  sizes.append({matrices.size(-2), matrices.size(-1)});
+  Shape sizes = batch.vec();
+  sizes.insert(sizes.end(), {matrices.size(-2), matrices.size(-1)});
   return matrices.expand(sizes).flatten(0, -3);
 }
 
@@ -138,7 +138,6 @@ const Launch& launch_for(const GemmProblem& problem, Device& device) {
 
 }  // namespace
 
-// NOLINTNEXTLINE(misc-no-recursion): each step removes one obstacle for good
 void reduce_to_gemm_problem(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
                             const std::optional<at::Tensor>& maybe_bias, Activation activation,
                             FunctionRef<void(const GemmProblem&, std::span<void* const>)> run) {

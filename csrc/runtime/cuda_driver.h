@@ -12,7 +12,6 @@ using Context = struct OpaqueContext*;
 using Module = struct OpaqueModule*;
 using Function = struct OpaqueFunction*;
 
-// NOLINTBEGIN(performance-enum-size): these are C enums
 enum class DeviceAttribute { Multiprocessors = 16, CapabilityMajor = 75, CapabilityMinor = 76 };
 enum class FunctionAttribute { MaxDynamicSharedBytes = 8, NonPortableClusterSize = 14 };
 enum class LaunchAttributeId { ClusterDimension = 4, ProgrammaticStreamSerialization = 6 };
@@ -22,7 +21,6 @@ enum class Interleave { None = 0 };
 enum class Swizzle { None = 0, Bytes32 = 1, Bytes64 = 2, Bytes128 = 3 };
 enum class L2Promotion { Bytes128 = 2 };
 enum class OutOfBoundsFill { Zero = 0 };
-// NOLINTEND(performance-enum-size)
 
 struct LaunchAttribute {
   LaunchAttributeId id;
