@@ -7,14 +7,14 @@ if(NOT TILE_LIBDEVICE_FILE)
   message(FATAL_ERROR "libdevice.10.bc was not found. Run `pip install nvidia-nvvm`, or set CUDA_HOME to a CUDA toolkit")
 endif()
 
-# Only a hint for programs that have no PyTorch to load nvJitLink for them.
-find_path(TILE_NVJITLINK_FOLDER NAMES libnvJitLink.so.13 libnvJitLink.so.12 PATHS ${cuda_roots} PATH_SUFFIXES lib lib64
+# Only a hint for programs that have no PyTorch to load NVRTC for them.
+find_path(TILE_NVRTC_FOLDER NAMES libnvrtc.so.13 libnvrtc.so.12 PATHS ${cuda_roots} PATH_SUFFIXES lib lib64
           NO_DEFAULT_PATH)
-set(nvjitlink_folder "")
-if(TILE_NVJITLINK_FOLDER)
-  set(nvjitlink_folder ${TILE_NVJITLINK_FOLDER})
+set(nvrtc_folder "")
+if(TILE_NVRTC_FOLDER)
+  set(nvrtc_folder ${TILE_NVRTC_FOLDER})
 endif()
 
 set_source_files_properties(csrc/codegen/cuda_files.cpp PROPERTIES
-  COMPILE_DEFINITIONS "TILE_LIBDEVICE_FILE=\"${TILE_LIBDEVICE_FILE}\";TILE_NVJITLINK_FOLDER=\"${nvjitlink_folder}\""
+  COMPILE_DEFINITIONS "TILE_LIBDEVICE_FILE=\"${TILE_LIBDEVICE_FILE}\";TILE_NVRTC_FOLDER=\"${nvrtc_folder}\""
   OBJECT_DEPENDS ${TILE_LIBDEVICE_FILE})

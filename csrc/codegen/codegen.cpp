@@ -3,7 +3,7 @@
 #include <llvm/Config/llvm-config.h>
 
 #include "codegen/compilation.h"
-#include "codegen/nvjitlink.h"
+#include "codegen/ptx_assembler.h"
 
 namespace tile {
 namespace {
@@ -47,7 +47,7 @@ std::string symbol_name(const Kernel& kernel) {
 
 std::string toolchain_id(const Target& target) {
   std::string id = "LLVM " LLVM_VERSION_STRING ", " + target.name;
-  if (target.vendor == Vendor::Nvidia) id += ", " + codegen::nvjitlink_id();
+  if (target.vendor == Vendor::Nvidia) id += ", " + codegen::ptx_assembler_id();
   if (target.vendor == Vendor::Host) id += ", " + codegen::host_toolchain_id(target);
   return id;
 }

@@ -17,6 +17,6 @@ namespace tile::codegen {
 
 std::string_view libdevice_bitcode() { return {tile_libdevice_begin, tile_libdevice_end}; }
 
-std::string_view nvjitlink_folder_at_build() { return TILE_NVJITLINK_FOLDER; }
+std::string_view nvrtc_folder_at_build() { return TILE_NVRTC_FOLDER; }
 
 }  // namespace tile::codegen

@@ -8,6 +8,6 @@ namespace tile::codegen {
 // NVIDIA's math library as LLVM bitcode.
 std::string_view libdevice_bitcode();
 // Empty if there was none.
-std::string_view nvjitlink_folder_at_build();
+std::string_view nvrtc_folder_at_build();
 
 }  // namespace tile::codegen

@@ -6,7 +6,7 @@
 #include "codegen/compilation.h"
 #include "codegen/cuda_files.h"
 #include "codegen/emitter.h"
-#include "codegen/nvjitlink.h"
+#include "codegen/ptx_assembler.h"
 
 namespace tile::codegen {
 namespace {

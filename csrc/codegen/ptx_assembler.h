@@ -1,13 +1,15 @@
-// PTX to a cubin through NVIDIA's nvJitLink, which is opened on first use and needs no GPU.
+// PTX to a cubin through the ptxas inside NVIDIA's NVRTC, which PyTorch ships. It is opened on first use, needs no GPU
+// and runs in parallel. nvJitLink would take PTX directly, but it assembles for separate linking, and ptxas then
+// ignores setmaxnreg (message C7504).
 #pragma once
 
 #include <string>
 
 namespace tile {
 
-// Names a folder that may hold libnvJitLink.so.13 or .12. A copy that the process has loaded already, as PyTorch does,
+// Names a folder that may hold libnvrtc.so.13 or .12. A copy that the process has loaded already, as PyTorch does,
 // comes first; then the folders named here; then the one the build found; then the system's search path.
-void add_nvjitlink_folder(std::string folder);
+void add_nvrtc_folder(std::string folder);
 
 // What ptxas says in Binary::log.
 struct AssemblerReport {
@@ -29,7 +31,7 @@ struct Cubin {
 };
 
 Cubin assemble_ptx(const std::string& ptx, const std::string& chip);
-std::string nvjitlink_id();
+std::string ptx_assembler_id();
 
 }  // namespace codegen
 }  // namespace tile
