@@ -82,7 +82,7 @@ struct Mbarrier {
   bool fenced = false;
   Agent agent = 0;  // counts its phases
   Time phases_ended = 0;
-  Time phases_seen = 0;  // by any waiter
+  std::vector<Event> waits;  // that have passed during this phase
   int64_t count = 0;
   int64_t arrivals = 0;
   int64_t expected_bytes = 0;

@@ -102,10 +102,18 @@ void Cluster::try_to_end_phase(const Wave& wave, Mask lanes, Mbarrier& mbarrier)
   if (mbarrier.received_bytes > mbarrier.expected_bytes) {
     fault(wave, "byte counts do not match: {} leaves {}", who(wave, lanes), describe(mbarrier));
   }
-  if (mbarrier.phases_seen < mbarrier.phases_ended) {
+  if (mbarrier.phases_ended > 0 && mbarrier.waits.empty()) {
     fault(wave, "too many arrivals: {} completes {}, before any thread has waited for the phase before",
           who(wave, lanes), describe(mbarrier));
   }
+  for (Event& wait : mbarrier.waits) {
+    wait.lanes = ordering_.unordered(wait, mbarrier.current);
+    if (wait.lanes == 0) continue;
+    fault(wave, "a wait may miss its phase: {} completes {}, and is not ordered after the wait by {} at {}",
+          who(wave, lanes), describe(mbarrier), launch_.thread_names(index_, wait.wave, wait.lanes),
+          line_name(wait.stmt->where));
+  }
+  mbarrier.waits.clear();
   mbarrier.current.raise(mbarrier.agent, ++mbarrier.phases_ended);
   mbarrier.ended = mbarrier.current;
   mbarrier.arrivals = mbarrier.expected_bytes = mbarrier.received_bytes = 0;
@@ -127,7 +135,11 @@ bool Cluster::await_mbarrier(Wave& wave, const Call& call) {
     if (awaited != 0 && awaited != 1) fault(wave, "parity {} from {} is neither 0 nor 1", awaited, who(wave, alike));
     Mbarrier& mbarrier = use_mbarrier(wave, alike, call, address, wave.rank);
     if (mbarrier.phases_ended % 2 == awaited) continue;
-    mbarrier.phases_seen = mbarrier.phases_ended;
+    if (mbarrier.phases_ended > 0 && !ordering_.knows(wave.clocks, alike, mbarrier.agent, mbarrier.phases_ended - 1)) {
+      fault(wave, "a wait may pass two phases early: {} waits on {}, and is not ordered after the end of phase {}",
+            who(wave, alike), describe(mbarrier), mbarrier.phases_ended - 2);
+    }
+    mbarrier.waits.push_back(event(wave, alike, call, address.buffer, false));
     wave.clocks.acquire(alike, mbarrier.ended);
     wave.satisfied |= alike;
   }
