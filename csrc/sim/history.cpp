@@ -1,5 +1,7 @@
 #include "sim/history.h"
 
+#include <ranges>
+
 namespace tile::sim {
 namespace {
 
@@ -19,10 +21,10 @@ void Line::add_write(const Event& write) {
 
 void Line::add_read(const Event& read, FunctionRef<bool(const Event&)> precedes) {
   // A wave runs until it blocks, so reads by its other lanes are the newest.
-  for (auto other = reads.rbegin(); other != reads.rend(); ++other) {
-    if (other->agent != read.agent || other->time != read.time || other->cluster != read.cluster) break;
-    if (other->bytes == read.bytes && other->stmt == read.stmt && other->opcode == read.opcode) {
-      other->lanes |= read.lanes;
+  for (Event& other : std::views::reverse(reads)) {
+    if (other.agent != read.agent || other.time != read.time || other.cluster != read.cluster) break;
+    if (other.bytes == read.bytes && other.stmt == read.stmt && other.opcode == read.opcode) {
+      other.lanes |= read.lanes;
       return;
     }
   }
