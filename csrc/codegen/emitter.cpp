@@ -17,7 +17,10 @@ void keep_rolled(llvm::Instruction* back_edge) {
 }  // namespace
 
 Emitter::Emitter(const Kernel& kernel, const Target& target, llvm::Module& module)
-    : kernel_(kernel), target_(target), module_(module), ir_(module.getContext()) {}
+    : kernel_(kernel),
+      target_(target),
+      module_(module),
+      ir_(module.getContext(), llvm::TargetFolder(module.getDataLayout())) {}
 
 llvm::Function* Emitter::declare_function(std::vector<llvm::Type*> leading) {
   const bool is_gpu = target_.vendor != Vendor::Host;

@@ -1,6 +1,7 @@
 // Taking LLVM values apart and putting them together. A value of one lane is a scalar, never a vector of one.
 #pragma once
 
+#include <llvm/Analysis/TargetFolder.h>
 #include <llvm/IR/IRBuilder.h>
 
 #include <vector>
@@ -9,7 +10,8 @@
 
 namespace tile::codegen {
 
-using IRBuilder = llvm::IRBuilder<>;
+// The default folder would leave constants that are cast between lane widths as nested expressions.
+using IRBuilder = llvm::IRBuilder<llvm::TargetFolder>;
 using Value = llvm::Value;
 using Values = std::vector<Value*>;
 

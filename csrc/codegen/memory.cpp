@@ -50,7 +50,7 @@ bool Emitter::may_ignore_mask(const Buffer& buffer, const Expr& index, int lanes
 }
 
 Value* Emitter::allocate(llvm::Type* type) {
-  IRBuilder entry(function_->getEntryBlock().getTerminator());
+  llvm::IRBuilder<> entry(function_->getEntryBlock().getTerminator());
   llvm::AllocaInst* memory = entry.CreateAlloca(type);
   if (type->isArrayTy()) {
     memory->setAlignment(llvm::Align(target_.vendor == Vendor::Host ? kArrayAlignment : kWidestGpuAccess));

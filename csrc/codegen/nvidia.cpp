@@ -104,6 +104,16 @@ class NvidiaEmitter final : public Emitter {
     });
   }
 
+  // A shift and a mask unpack two bf16; the conversion instruction needs a third step to bring the high one down.
+  Value* widen(Scalar from, Value* bits) override {
+    return map_lanes(ir_, {bits}, 2, [&](const Values& part) {
+      if (from == Scalar::F16 || lane_count(part[0]) == 1) return Emitter::widen(from, part[0]);
+      Value* pair = ir_.CreateBitCast(part[0], ir_.getInt32Ty());
+      const auto real = [&](Value* word) { return ir_.CreateBitCast(word, ir_.getFloatTy()); };
+      return join_lanes(ir_, {real(ir_.CreateShl(pair, 16)), real(ir_.CreateAnd(pair, 0xFFFF0000))});
+    });
+  }
+
   // Predicated accesses keep the code in one basic block. Each moves as many bytes as the alignment allows.
   Value* load_if(Value* condition, llvm::Type* type, Value* pointer, llvm::Align alignment) override {
     const char* space = state_space(pointer);

@@ -150,9 +150,9 @@ TEST(GpuCodegen, TheTableHasEveryOpcode) {
 }
 
 TEST(GpuCodegen, EveryInstructionAssemblesForTheNvidiaChipsThatHaveIt) {
-  for (const std::string_view chip : kNvidiaChips) {
+  for (const std::string chip : kNvidiaChips) {
     SCOPED_TRACE(chip);
-    const Binary binary = compile(with_every_use(chip == "sm_90a" ? kHopper : kAmpere), chip.data());
+    const Binary binary = compile(with_every_use(chip == "sm_90a" ? kHopper : kAmpere), chip.c_str());
     EXPECT_EQ(header_of(binary.image).e_machine, EM_CUDA);
     const AssemblerReport report = parse_assembler_report(binary.log);
     EXPECT_EQ(report.stack_bytes, 0);
@@ -261,6 +261,25 @@ TEST(GpuCodegen, OnlyARunTimeIndexPutsALocalBufferInMemory) {
   };
   EXPECT_EQ(stack_bytes("for i = 0 to n { h[3 if i < 9] = h[4 lanes 3 if 2 < i] }"), 0);
   EXPECT_EQ(stack_bytes("for i = 0 to n { c[i & 7 if i < 9] = c[n & 7] }"), 32);
+}
+
+// Constants fold all the way through, which shows where each lane went.
+TEST(GpuCodegen, RegistersKeepTheirLanesAcrossAccessesOfAnyWidth) {
+  const auto stored = [](const std::string& body, const std::string& result) {
+    const Kernel kernel = kernel_around(body + "\nflags[0'i64] = bitcast(" + result + ", i64)");
+    const std::string ir = compile(kernel, "sm_80").llvm_ir;
+    const size_t store = ir.find("store i64 ");
+    return store == std::string::npos ? 0 : std::strtoull(&ir[store + std::strlen("store i64 ")], nullptr, 10);
+  };
+  const std::string shorts = "local s: u16[8]\ns[0] = concat(1'u16, 2'u16, 3'u16, 4'u16, splat(5'u16, 4))\n";
+  EXPECT_EQ(stored(shorts, "s[1 lanes 4]"), 0x0005'0004'0003'0002);
+  EXPECT_EQ(stored(shorts + "s[1] = s[0 lanes 3]", "s[0 lanes 4]"), 0x0003'0002'0001'0001);
+  EXPECT_EQ(stored(shorts + "s[0] = concat(s[2 lanes 2], s[0 lanes 2])", "s[0 lanes 4]"), 0x0002'0001'0004'0003);
+  EXPECT_EQ(stored(shorts + "s[2 if 1 < 0] = 9'u16\ns[3 if 0 < 1] = 8'u16", "slice(s[0 lanes 8], 2, 4)"),
+            0x0005'0005'0008'0003);
+  EXPECT_EQ(stored("local b: u8[12]\nb[0] = splat(1'u8, 12)\nb[3] = concat(2'u8, 3'u8, 4'u8)", "b[2 lanes 8]"),
+            0x0101'0101'0403'0201);
+  EXPECT_EQ(stored("local w: u32[1]\nw[0] = 1073758080'u32", "f32(bitcast(w[0], bf16x2))"), 0x4000'0000'3F80'0000);
 }
 
 // The shape of a large GEMM: a producer, two consumers with 128 accumulators each, and products in flight round a loop.
