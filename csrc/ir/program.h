@@ -14,13 +14,15 @@ struct TensorMap {
   std::vector<int> dims;  // the buffer's dimension behind each of the map's; the first has stride 1
   Shape box;
   int swizzle_bytes = 0;  // 0, 32, 64 or 128
+
+  bool operator==(const TensorMap&) const = default;
 };
 
 struct Kernel {
-  std::string name;                     // any text
+  std::string name;                      // any text
   std::array<Expr, 3> grid = {1, 1, 1};  // in blocks, from the program's scalars. An empty grid launches nothing
   int threads = 128;
-  int cluster = 1;         // blocks that run together; divides grid[0]
+  int cluster = 1;          // blocks that run together; divides grid[0]
   int blocks_per_unit = 1;  // how many should fit on one multiprocessor at once: divides registers and shared memory
   Block body;
 

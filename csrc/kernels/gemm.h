@@ -7,21 +7,10 @@
 #include <vector>
 
 #include "ir/program.h"
+#include "kernels/activation.h"
 #include "targets/target.h"
 
 namespace tile {
-
-enum class Activation : uint8_t { None, Relu, Gelu, GeluTanh, Silu };
-
-// As torch.ops.tile.gemm spells it.
-constexpr std::optional<Activation> activation_named(std::string_view name) {
-  if (name == "none") return Activation::None;
-  if (name == "relu") return Activation::Relu;
-  if (name == "gelu") return Activation::Gelu;
-  if (name == "gelu_tanh") return Activation::GeluTanh;
-  if (name == "silu") return Activation::Silu;
-  return std::nullopt;
-}
 
 // A batch of matrices. Strides are in elements, and zero to broadcast.
 struct Matrices {

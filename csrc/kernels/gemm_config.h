@@ -5,6 +5,7 @@
 
 namespace tile {
 
+GemmConfig choose_gpu_gemm_config(const GemmProblem& problem, const Target& target);
 GemmConfig choose_host_gemm_config(const GemmProblem& problem, const Target& target);
 
 }  // namespace tile

@@ -125,6 +125,50 @@ std::optional<Layout> Layout::corner(const Shape& extents) const {
   return Layout(extents, digits);
 }
 
+Layout Layout::tiled(const Layout& grid) const {
+  Shape shape = shape_;
+  for (int dim = 0; dim < rank(); ++dim) shape[dim] *= grid.shape_[dim];
+  std::vector<Digit> digits = digits_;
+  for (Digit digit : grid.digits_) {
+    if (digit.dim != Digit::kReplica) digit.stride *= shape_[digit.dim];
+    digits.push_back(digit);
+  }
+  return {shape, digits};
+}
+
+std::optional<Layout> Layout::grid_of(const Layout& atom) const {
+  if (atom.rank() != rank()) return std::nullopt;
+  Shape shape = shape_;
+  for (int dim = 0; dim < rank(); ++dim) {
+    if (shape[dim] % atom.shape_[dim] != 0) return std::nullopt;
+    shape[dim] /= atom.shape_[dim];
+  }
+  std::vector<Digit> rest = digits_;
+  for (const Digit& wanted : atom.digits_) {
+    const auto lowest = std::ranges::find(rest, wanted.axis, &Digit::axis);
+    if (lowest == rest.end() || lowest->dim != wanted.dim || lowest->stride != wanted.stride ||
+        lowest->extent % wanted.extent != 0) {
+      return std::nullopt;
+    }
+    lowest->extent /= wanted.extent;
+    lowest->stride *= wanted.extent;
+    if (lowest->extent == 1) rest.erase(lowest);
+  }
+  for (Digit& digit : rest) {
+    if (digit.dim != Digit::kReplica) digit.stride /= atom.shape_[digit.dim];
+  }
+  return Layout(shape, rest);
+}
+
+Layout Layout::running_along(int dim) const {
+  std::vector<Digit> digits = digits_;
+  const auto run = std::ranges::find_if(digits, [&](const Digit& digit) {
+    return digit.axis == Axis::Register && digit.dim == dim && digit.stride == 1;
+  });
+  if (run != digits.end()) std::rotate(digits.begin(), run, run + 1);
+  return {shape_, digits};
+}
+
 Digit Layout::run(Axis axis) const {
   const auto lowest = std::ranges::find(digits_, axis, &Digit::axis);
   return lowest != digits_.end() && lowest->stride == 1 ? *lowest : Digit{axis, 1, rank() - 1, 1};

@@ -120,6 +120,13 @@ class Layout {
   // The corner of the tile with these extents, if every thread keeps an equal share of it.
   std::optional<Layout> corner(const Shape& extents) const;
 
+  // A tile whose elements are copies of this one, arranged as `grid` says.
+  Layout tiled(const Layout& grid) const;
+  // The inverse: the grid that arranges `atom` into this layout, if there is one.
+  std::optional<Layout> grid_of(const Layout& atom) const;
+  // The same elements in each thread, with registers renumbered to run along `dim` first where they can.
+  Layout running_along(int dim) const;
+
   // The lowest digit of an axis: consecutive indices hold `extent` elements along `dim`. Extent 1 if they do not.
   Digit run(Axis axis) const;
 

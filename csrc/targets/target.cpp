@@ -105,6 +105,11 @@ int64_t Target::shared_budget(int blocks) const {
   return std::min(shared_bytes_per_block, shared_bytes_per_unit / blocks - shared_bytes_reserved);
 }
 
+int Target::register_budget(int threads, int blocks) const {
+  return std::min(max_registers_per_thread, registers_per_unit / (threads * blocks)) / kRegisterGranule *
+         kRegisterGranule;
+}
+
 Target gpu_target(std::string_view name) {
   std::string known;
   for (const Chip& chip : kNvidiaChips) {

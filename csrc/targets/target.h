@@ -32,6 +32,8 @@ struct MatrixInstruction {
 };
 
 struct Target {
+  static constexpr int kRegisterGranule = 8;
+
   std::string name;  // "sm_90a", "gfx942", or LLVM's name for the host's processor
   Vendor vendor = Vendor::Host;
   int units = 1;  // multiprocessors, or the host's threads. Steers cost models and never changes code
@@ -61,6 +63,8 @@ struct Target {
   bool is_sequential() const { return max_threads == 1; }
   // Shared memory for each of `blocks` blocks on one unit.
   int64_t shared_budget(int blocks) const;
+  // Registers for each thread of `blocks` such blocks on one unit.
+  int register_budget(int threads, int blocks) const;
 };
 
 // "sm_80" and later, "sm_90a" for Hopper, "gfx90a", "gfx942" or "gfx950", with the unit count of a typical card.

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "ir/expr.h"
+
+namespace tile {
+
+enum class Activation : uint8_t { None, Relu, Gelu, GeluTanh, Silu };
+
+// As torch.ops.tile.gemm spells it.
+constexpr std::optional<Activation> activation_named(std::string_view name) {
+  if (name == "none") return Activation::None;
+  if (name == "relu") return Activation::Relu;
+  if (name == "gelu") return Activation::Gelu;
+  if (name == "gelu_tanh") return Activation::GeluTanh;
+  if (name == "silu") return Activation::Silu;
+  return std::nullopt;
+}
+
+// Of an f32 or f64, with PyTorch's results at infinities and NaN.
+Expr activate(Activation activation, const Expr& x);
+
+}  // namespace tile

@@ -1,0 +1,44 @@
+#include "kernels/arguments.h"
+
+#include <bit>
+
+namespace tile {
+
+std::pair<Expr, Expr> Divisor::divide(Builder& b, const Expr& dividend) const {
+  const Bounds natural = {0, Arguments::kLargestSize};
+  const Expr product = cast(Scalar::U64, cast(Scalar::U32, dividend)) * cast(Scalar::U64, multiplier);
+  const Expr quotient =
+      b.let("quotient", cast(Scalar::I32, apply(Op::ShiftRight, {product, cast(Scalar::U64, shift)})), natural);
+  return {quotient, b.let("remainder", dividend - quotient * value, natural)};
+}
+
+Divisor select(const Expr& condition, const Divisor& then, const Divisor& otherwise) {
+  return {select(condition, then.value, otherwise.value), select(condition, then.multiplier, otherwise.multiplier),
+          select(condition, then.shift, otherwise.shift)};
+}
+
+Expr Arguments::size(std::string name, int64_t value, int64_t least, int64_t multiple_of) {
+  if (value > kLargestSize) fail("{} is {}, but the most that a kernel takes is {}", name, value, kLargestSize);
+  return add(std::move(name), Scalar::I32, {least, kLargestSize, multiple_of}, value);
+}
+
+Expr Arguments::stride(std::string name, int64_t value, int64_t multiple_of) {
+  return add(std::move(name), Scalar::I64, {.min = 0, .multiple_of = multiple_of}, value);
+}
+
+Divisor Arguments::divisor(const std::string& name, int64_t value) {
+  // Rounded up at this precision, the reciprocal fits 32 bits and is exact for every dividend below 2^31.
+  const int shift = 31 + std::bit_width(static_cast<uint64_t>(value - 1));
+  Expr divisor = size(name, value);
+  Expr multiplier = add(name + "_multiplier", Scalar::U32, {}, ceil_div(int64_t{1} << shift, value));
+  return {std::move(divisor), std::move(multiplier), add(name + "_shift", Scalar::U32, {}, shift)};
+}
+
+Expr Arguments::add(std::string name, Scalar scalar, Bounds bounds, int64_t value) {
+  ensure(bounds.min <= value && value % bounds.multiple_of == 0, "an argument keeps what its bounds promise");
+  values_.push_back(value);
+  return program_.scalars.emplace_back(scalar == Scalar::U32 ? data_variable(std::move(name), scalar)
+                                                             : variable(std::move(name), scalar, bounds));
+}
+
+}  // namespace tile

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ir/builder.h"
+
+namespace tile {
+
+// Division by a run-time constant as a multiplication and a shift.
+struct Divisor {
+  Expr value;
+  Expr multiplier;
+  Expr shift;
+
+  // The quotient and remainder of an i32 that is not negative.
+  std::pair<Expr, Expr> divide(Builder& b, const Expr& dividend) const;
+};
+
+Divisor select(const Expr& condition, const Divisor& then, const Divisor& otherwise);
+
+// Declares a program's scalars, and keeps their values for the problem at hand. The program depends only on what the
+// bounds say of them.
+class Arguments {
+ public:
+  // Sizes leave room for a last tile to overhang without overflowing an i32.
+  static constexpr int64_t kLargestSize = (int64_t{1} << 31) - (int64_t{1} << 20);
+
+  Arguments(Program& program, std::vector<int64_t>& values) : program_(program), values_(values) {}
+
+  Expr size(std::string name, int64_t value, int64_t least = 1, int64_t multiple_of = 1);
+  Expr stride(std::string name, int64_t value, int64_t multiple_of = 1);
+  Divisor divisor(const std::string& name, int64_t value);
+
+ private:
+  Expr add(std::string name, Scalar scalar, Bounds bounds, int64_t value);
+
+  Program& program_;
+  std::vector<int64_t>& values_;
+};
+
+}  // namespace tile

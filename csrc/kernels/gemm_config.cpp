@@ -1,0 +1,71 @@
+#include "kernels/gemm_config.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+
+#include "support/error.h"
+
+namespace tile {
+namespace {
+
+struct Field {
+  std::string_view name;
+  int GemmConfig::* member;
+  int least;
+};
+
+constexpr std::string_view kSwapped = "swapped";
+constexpr auto kFields = std::to_array<Field>({{"tile_m", &GemmConfig::tile_m, 1},
+                                               {"tile_n", &GemmConfig::tile_n, 1},
+                                               {"tile_k", &GemmConfig::tile_k, 1},
+                                               {"stages", &GemmConfig::stages, 1},
+                                               {"threads", &GemmConfig::threads, 1},
+                                               {"blocks_per_unit", &GemmConfig::blocks_per_unit, 1},
+                                               {"cluster_m", &GemmConfig::cluster_m, 1},
+                                               {"cluster_n", &GemmConfig::cluster_n, 1},
+                                               {"sharers", &GemmConfig::sharers, 0}});
+constexpr int kLargestField = 4096;
+
+void set_field(GemmConfig& config, std::string_view setting) {
+  const size_t equals = std::min(setting.find('='), setting.size());
+  const std::string_view name = setting.substr(0, equals);
+  const std::string_view digits = setting.substr(std::min(equals + 1, setting.size()));
+  int value = -1;
+  const char* const end = std::from_chars(digits.begin(), digits.end(), value).ptr;
+  const auto* const field = std::ranges::find(kFields, name, &Field::name);
+  if (field == kFields.end() && name != kSwapped) fail("a GEMM configuration has no field '{}'", name);
+  const int least = name == kSwapped ? 0 : field->least;
+  if (end != digits.end() || value < least || value > kLargestField) {
+    fail("{} must be a whole number from {} to {}, not '{}'", name, least, kLargestField, digits);
+  }
+  if (name == kSwapped) {
+    config.swapped = value != 0;
+  } else {
+    config.*field->member = value;
+  }
+}
+
+}  // namespace
+
+std::string to_string(const GemmConfig& config) {
+  std::string text;
+  for (const Field& field : kFields) text += format("{}={} ", field.name, config.*field.member);
+  return text + format("{}={}", kSwapped, config.swapped ? 1 : 0);
+}
+
+GemmConfig parse_gemm_config(std::string_view text) {
+  GemmConfig config;
+  while (!text.empty()) {
+    const size_t length = std::min(text.find(' '), text.size());
+    if (length != 0) set_field(config, text.substr(0, length));
+    text.remove_prefix(std::min(length + 1, text.size()));
+  }
+  return config;
+}
+
+GemmConfig choose_gemm_config(const GemmProblem& problem, const Target& target) {
+  return target.is_sequential() ? choose_host_gemm_config(problem, target) : choose_gpu_gemm_config(problem, target);
+}
+
+}  // namespace tile

@@ -1,0 +1,119 @@
+#include "kernels/gemm_operands.h"
+
+#include <utility>
+
+namespace tile {
+namespace {
+
+constexpr int64_t kAlignment = 16;
+
+int64_t elements_per_vector(Scalar scalar) { return kAlignment / byte_size(scalar); }
+
+Matrices flipped(Matrices matrices) {
+  std::swap(matrices.row_stride, matrices.column_stride);
+  return matrices;
+}
+
+Kernel repack(const Buffer& from, const Buffer& to, int inner) {
+  constexpr int64_t kLines = 4;
+  constexpr int64_t kLineLength = 512;
+  const int outer = 3 - inner;
+  const Expr across = ceil_div(to->shape[inner], kLineLength);
+  const Expr down = ceil_div(to->shape[outer], kLines);
+  Exprs origin = {block_index() / across / down, 0, 0};
+  origin[outer] = block_index() / across % down * kLines;
+  origin[inner] = block_index() % across * kLineLength;
+  Shape extents = {1, kLines, kLines};
+  extents[inner] = kLineLength;
+  Builder b;
+  b.copy({from, origin, extents}, {to, origin, extents});
+  return {.name = "gemm_repack", .grid = {to->shape[0] * down * across, 1, 1}, .threads = 256, .body = b.finish()};
+}
+
+}  // namespace
+
+GemmProblem transposed(const GemmProblem& problem) {
+  GemmProblem result = problem;
+  std::swap(result.m, result.n);
+  result.a = flipped(problem.b);
+  result.b = flipped(problem.a);
+  result.c = flipped(problem.c);
+  if (problem.bias) result.bias = flipped(*problem.bias);
+  return result;
+}
+
+bool is_column_major(const Matrices& matrices) {
+  return matrices.column_stride != 1 && matrices.row_stride != 0 &&
+         (matrices.row_stride < matrices.column_stride || matrices.column_stride == 0);
+}
+
+bool is_aligned(const Matrices& matrices, int64_t rows, int64_t columns, bool is_output, const Target& target) {
+  const bool column_major = is_column_major(matrices);
+  const Matrices by_rows = column_major ? flipped(matrices) : matrices;
+  const int64_t unit = elements_per_vector(matrices.scalar);
+  // The copy engine stops a load at any element. Everything else moves whole vectors.
+  const bool ends_well = (column_major ? rows : columns) % unit == 0 || (target.bulk_copy && !is_output);
+  return rows > 0 && columns > 0 && ends_well && matrices.alignment % kAlignment == 0 && by_rows.column_stride == 1 &&
+         by_rows.row_stride != 0 && by_rows.row_stride % unit == 0 && matrices.batch_stride % unit == 0;
+}
+
+Buffer OperandBuilder::tensor(const std::string& name, const Matrices& matrices, int64_t rows, int64_t columns,
+                              bool is_output) {
+  const bool aligned = !target_.masked_vectors && is_aligned(matrices, rows, columns, is_output, target_);
+  const int64_t unit = aligned ? elements_per_vector(matrices.scalar) : 1;
+  const int inner = is_column_major(matrices) ? 1 : 2;
+  const Shape sizes = {matrices.batch_stride == 0 ? 1 : batch_, rows, columns};
+  // The copy engine is promised a real stride even for a single matrix.
+  const Shape steps = {matrices.batch_stride == 0 ? unit : matrices.batch_stride, matrices.row_stride,
+                       matrices.column_stride};
+  Exprs shape;
+  Exprs strides;
+  for (int dim = 0; dim < 3; ++dim) {
+    const bool in_vectors = dim == inner && (is_output || !target_.bulk_copy);
+    shape.push_back(
+        arguments_.size(format("{}_size{}", name, dim), sizes[dim], aligned ? 1 : 0, in_vectors ? unit : 1));
+    const bool is_unit = dim == inner && steps[dim] == 1;
+    strides.push_back(is_unit ? Expr(1) : arguments_.stride(format("{}_stride{}", name, dim), steps[dim], unit));
+  }
+  return global_buffer(name, matrices.scalar, shape, strides, aligned ? kAlignment : byte_size(matrices.scalar));
+}
+
+Buffer OperandBuilder::bias(const Matrices& matrices, int64_t rows, int64_t columns) {
+  const bool is_row = matrices.row_stride == 0 && matrices.column_stride == 1;
+  const bool is_column = matrices.row_stride == 1 && matrices.column_stride == 0;
+  if (matrices.batch_stride != 0 || (!is_row && !is_column)) return tensor("bias", matrices, rows, columns, true);
+  const int64_t length = is_row ? columns : rows;
+  const int64_t unit = elements_per_vector(matrices.scalar);
+  const bool aligned = !target_.masked_vectors && matrices.alignment % kAlignment == 0 && length % unit == 0;
+  const Expr size = arguments_.size("bias_size", length, 1, aligned ? unit : 1);
+  return global_buffer("bias", matrices.scalar, {1, is_row ? 1 : size, is_row ? size : 1},
+                       {0, matrices.row_stride, matrices.column_stride},
+                       aligned ? kAlignment : byte_size(matrices.scalar));
+}
+
+Buffer OperandBuilder::readable(const Buffer& tensor, const Matrices& matrices, int64_t rows, int64_t columns) {
+  if (target_.masked_vectors || is_aligned(matrices, rows, columns, false, target_)) return tensor;
+  const int inner = is_column_major(matrices) ? 1 : 2;
+  const int outer = 3 - inner;
+  const int64_t unit = elements_per_vector(matrices.scalar);
+  // Padded with zeros to whole lines of the cache, and never empty.
+  constexpr int64_t kVectorsPerLine = 8;
+  const Shape sizes = {1, std::max<int64_t>(rows, 1), std::max<int64_t>(columns, 1)};
+  const int64_t padded = round_up(sizes[inner], sizes[inner] > kVectorsPerLine * unit ? kVectorsPerLine * unit : unit);
+  const std::string name = tensor->name + "_aligned";
+  const Expr batches = arguments_.size(name + "_batches", matrices.batch_stride == 0 ? 1 : batch_);
+  const Expr lines = arguments_.size(name + "_lines", sizes[outer]);
+  const Expr length = arguments_.size(name + "_length", padded, unit, unit);
+  BufferNode copy = *dense_global_buffer(name, matrices.scalar, {batches, lines, length});
+  if (inner == 1) {
+    std::swap(copy.shape[1], copy.shape[2]);
+    std::swap(copy.strides[1], copy.strides[2]);
+  }
+  const Buffer& workspace = program_.workspaces.emplace_back(make_buffer(std::move(copy)));
+  program_.kernels.push_back(repack(tensor, workspace, inner));
+  return workspace;
+}
+
+Expr batch_in(const Buffer& buffer, const Expr& batch) { return select(equal(buffer->shape[0], 1), 0, batch); }
+
+}  // namespace tile

@@ -1,0 +1,148 @@
+#include "kernels/gemm_schedule.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace tile {
+namespace {
+
+constexpr Bounds kNatural = {0, Arguments::kLargestSize};
+// Partial sums are stored in columns of this width, which a wave writes as one contiguous piece.
+constexpr int64_t kSlotWidth = 8;
+
+// A wave of tiles reads the least when it covers a square.
+int64_t band_height(const GemmTiling& tiling, const GemmConfig& config) {
+  const double aspect = static_cast<double>(config.tile_n * config.cluster_n) / (config.tile_m * config.cluster_m);
+  const double square = std::sqrt(static_cast<double>(tiling.clusters) * aspect);
+  const int64_t bands = std::max<int64_t>(std::llround(static_cast<double>(tiling.rows) / square), 1);
+  return ceil_div(tiling.rows, bands);
+}
+
+}  // namespace
+
+GemmTiling::GemmTiling(const GemmProblem& problem, const GemmConfig& config, const Target& target)
+    : rows(ceil_div(problem.m, int64_t{config.tile_m} * config.cluster_m)),
+      columns(ceil_div(problem.n, int64_t{config.tile_n} * config.cluster_n)),
+      tiles(problem.batch * rows * columns),
+      steps(std::max<int64_t>(ceil_div(problem.k, config.tile_k), 1)) {
+  const int64_t resident = std::max(target.units * config.blocks_per_unit / (config.cluster_m * config.cluster_n), 1);
+  if (config.sharers != 0) {
+    shared_tiles = tiles % resident;
+    sharers = std::clamp<int64_t>(config.sharers, shared_tiles, std::min(resident, shared_tiles * steps));
+  }
+  // The host's thread pool balances blocks by itself.
+  clusters = target.is_sequential() ? tiles : std::max(std::min(tiles, resident), sharers);
+}
+
+GemmSchedule::GemmSchedule(Program& program, Arguments& arguments, const GemmTiling& tiling, const GemmConfig& config,
+                           Scalar sums)
+    : config_(config) {
+  const int64_t height = band_height(tiling, config);
+  tiles_ = arguments.size("tiles", tiling.tiles);
+  clusters_ = arguments.size("clusters", tiling.clusters);
+  per_batch_ = arguments.divisor("tiles_per_batch", tiling.rows * tiling.columns);
+  per_band_ = arguments.divisor("tiles_per_band", height * tiling.columns);
+  band_height_ = arguments.divisor("band_height", height);
+  last_band_height_ = arguments.divisor("last_band_height", std::max<int64_t>(tiling.rows % height, 1));
+  full_bands_ = arguments.size("full_bands", tiling.rows / height);
+  steps_ = arguments.divisor("steps", tiling.steps);
+  if (config.sharers == 0) return;
+
+  const int64_t sharers = std::max<int64_t>(tiling.sharers, 1);
+  round_ = arguments.divisor("round", tiling.clusters);
+  sharers_ = arguments.divisor("sharers", sharers);
+  shared_tiles_ = arguments.size("shared_tiles", tiling.shared_tiles, 0);
+  share_ = arguments.size("share", tiling.shared_tiles * tiling.steps / sharers, 0);
+  share_rest_ = arguments.size("share_rest", tiling.shared_tiles * tiling.steps % sharers, 0);
+  const Expr slots = arguments.size("slots", (tiling.sharers > tiling.shared_tiles ? sharers : 1) * cluster_size());
+  partial_sums_ = program.workspaces.emplace_back(dense_global_buffer(
+      "partial_sums", sums, {slots, ceil_div(config.tile_n, kSlotWidth), config.tile_m, kSlotWidth}));
+  flags_ = program.workspaces.emplace_back(dense_global_buffer("flags", Scalar::I64, {slots}));
+  nonce_ = program.nonce = data_variable("nonce", Scalar::I64);
+}
+
+Expr GemmSchedule::share_start(Builder& b, const Expr& cluster) const {
+  const Expr sharer = minimum(cluster, sharers_.value);
+  return b.let("share_start", sharer * share_ + sharers_.divide(b, sharer * share_rest_).first, kNatural);
+}
+
+GemmWork GemmSchedule::place(Builder& b, const Expr& tile, const Expr& first_step, const Expr& end_step) const {
+  const auto [batch, in_batch] = per_batch_.divide(b, tile);
+  const auto [band, in_band] = per_band_.divide(b, in_batch);
+  const auto [column, in_column] = select(band < full_bands_, band_height_, last_band_height_).divide(b, in_band);
+  const Expr row = band * band_height_.value + in_column;
+  const Expr rank = cluster_rank(cluster_size());
+  return {tile,
+          batch,
+          b.let("row", (row * config_.cluster_m + rank % config_.cluster_m) * config_.tile_m),
+          b.let("column", (column * config_.cluster_n + rank / config_.cluster_m) * config_.tile_n),
+          first_step,
+          end_step};
+}
+
+void GemmSchedule::for_each_work(Builder& b, FunctionRef<void(const GemmWork&)> body) const {
+  const Expr& steps = steps_.value;
+  if (config_.sharers == 0) {
+    b.loop(own_cluster(), tiles_, clusters_, [&](const Expr& tile) { body(place(b, tile, 0, steps)); });
+    return;
+  }
+  // A share touches at most two tiles. The later goes first: others may be waiting for it, and it waits for nobody.
+  const Expr start = share_start(b, own_cluster());
+  const Expr end = share_start(b, own_cluster() + 1);
+  const Expr last_shared = steps_.divide(b, maximum(end - 1, 0)).first;
+  const Expr pieces =
+      b.let("pieces", select(start < end, last_shared - steps_.divide(b, start).first + 1, 0), Bounds{0, 2});
+  const Expr whole = round_.divide(b, tiles_ - shared_tiles_).first;
+  b.loop(0, pieces + whole, 1, [&](const Expr& item) {
+    const Expr is_piece = item < pieces;
+    const Expr tile =
+        b.let("tile", select(is_piece, last_shared - item, shared_tiles_ + (item - pieces) * clusters_ + own_cluster()),
+              kNatural);
+    const Expr before = select(is_piece, tile, 0) * steps;
+    const Expr first_step = b.let("first_step", select(is_piece, maximum(start - before, 0), 0), kNatural);
+    const Expr end_step = b.let("end_step", select(is_piece, minimum(end - before, steps), steps), kNatural);
+    body(place(b, tile, first_step, end_step));
+  });
+}
+
+Exprs GemmSchedule::slot(const Expr& cluster, const Exprs& element) const {
+  return {cluster * cluster_size() + cluster_rank(cluster_size()), element[1] / kSlotWidth, element[0],
+          element[1] % kSlotWidth};
+}
+
+Expr GemmSchedule::flag(const Expr& cluster) const { return address_of(flags_, {slot(cluster, {0, 0})[0]}); }
+
+void GemmSchedule::hand_on(Builder& b, const Buffer& sums) const {
+  b.parallel(sums->constant_shape(),
+             [&](const Exprs& at) { b.store(partial_sums_, slot(own_cluster(), at), load(sums, at)); });
+  b.instruction(Opcode::Barrier, {0, config_.threads});
+  b.when(equal(thread_index(config_.threads), 0),
+         [&] { b.instruction(Opcode::Signal, {flag(own_cluster()), nonce_}); });
+}
+
+void GemmSchedule::collect(Builder& b, const GemmWork& work, const Buffer& sums) const {
+  // The cluster whose share holds the tile's first step, in terms that stay within 32 bits.
+  const Expr scaled = work.tile * sharers_.value;
+  const Expr tiles = maximum(shared_tiles_, 1);
+  const Expr first =
+      b.let("first_sharer",
+            scaled / tiles + (scaled % tiles * steps_.value + sharers_.value - 1) / (tiles * steps_.value), kNatural);
+  b.loop(first + thread_index(config_.threads), own_cluster(), config_.threads,
+         [&](const Expr& other) { b.instruction(Opcode::AwaitSignal, {flag(other), nonce_}); });
+  b.instruction(Opcode::Barrier, {0, config_.threads});
+  b.loop(first, own_cluster(), 1, [&](const Expr& other) {
+    b.parallel(sums->constant_shape(),
+               [&](const Exprs& at) { b.store(sums, at, load(sums, at) + load(partial_sums_, slot(other, at))); });
+  });
+}
+
+void GemmSchedule::complete(Builder& b, const GemmWork& work, const Buffer& sums, Builder::Body store) const {
+  b.when(
+      work.end_step < steps_.value, [&] { hand_on(b, sums); },
+      [&] {
+        b.when(work.first_step > 0, [&] { collect(b, work, sums); });
+        store();
+      });
+}
+
+}  // namespace tile

@@ -1,0 +1,79 @@
+// Which block computes what, and in which order.
+//
+// Blocks stay resident and take whole tiles in turn, walking the output in bands so that neighbours in time share
+// operands in the cache. The tiles that would not fill a last wave may instead be dealt out by steps along k, in equal
+// consecutive shares. A block that computes the start of such a tile hands its sums on through a workspace; the block
+// that computes the end adds them up in a fixed order, so results repeat bit for bit.
+#pragma once
+
+#include "kernels/arguments.h"
+#include "kernels/gemm.h"
+
+namespace tile {
+
+// The counts behind a schedule. A tile here is that of a whole cluster.
+struct GemmTiling {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t tiles = 0;
+  int64_t steps = 0;         // along k, in each tile
+  int64_t clusters = 0;      // launched
+  int64_t shared_tiles = 0;  // dealt out by steps
+  int64_t sharers = 0;
+
+  // `problem` is already transposed if the configuration is swapped.
+  GemmTiling(const GemmProblem& problem, const GemmConfig& config, const Target& target);
+};
+
+// Part or all of one block's tile.
+struct GemmWork {
+  Expr tile;
+  Expr batch;
+  Expr row;
+  Expr column;
+  Expr first_step;
+  Expr end_step;
+};
+
+class GemmSchedule {
+ public:
+  GemmSchedule(Program& program, Arguments& arguments, const GemmTiling& tiling, const GemmConfig& config, Scalar sums);
+
+  Expr blocks() const { return clusters_ * cluster_size(); }
+  int cluster_size() const { return config_.cluster_m * config_.cluster_n; }
+
+  void for_each_work(Builder& b, FunctionRef<void(const GemmWork&)> body) const;
+  // Runs `store` once `sums` holds the whole product, if that is this block's to do.
+  void complete(Builder& b, const GemmWork& work, const Buffer& sums, Builder::Body store) const;
+
+ private:
+  Expr own_cluster() const { return cluster_size() == 1 ? block_index() : cluster_index(); }
+  Expr share_start(Builder& b, const Expr& cluster) const;
+  GemmWork place(Builder& b, const Expr& tile, const Expr& first_step, const Expr& end_step) const;
+  Exprs slot(const Expr& cluster, const Exprs& element) const;
+  Expr flag(const Expr& cluster) const;
+  void hand_on(Builder& b, const Buffer& sums) const;
+  void collect(Builder& b, const GemmWork& work, const Buffer& sums) const;
+
+  GemmConfig config_;
+  Expr tiles_;
+  Expr clusters_;
+  Divisor per_batch_;
+  Divisor per_band_;
+  Divisor band_height_;
+  Divisor last_band_height_;
+  Expr full_bands_;
+  Divisor steps_;
+
+  // Only with sharing.
+  Divisor round_;  // the clusters again
+  Divisor sharers_;
+  Expr shared_tiles_;
+  Expr share_;       // steps each, rounded down
+  Expr share_rest_;  // and what that leaves over
+  Buffer partial_sums_;
+  Buffer flags_;
+  Expr nonce_;
+};
+
+}  // namespace tile

@@ -1,0 +1,178 @@
+// Products fix the layouts of their accumulators. Those spread through loops and reductions to the fragments beside
+// them, and whatever is left takes the layout that suits memory. The first claim on a fragment wins; convert-layouts
+// serves the others.
+#include <algorithm>
+#include <tuple>
+
+#include "passes/memory_access.h"
+#include "passes/parallel_loops.h"
+#include "passes/passes.h"
+#include "passes/products.h"
+#include "passes/reductions.h"
+
+namespace tile {
+namespace {
+
+bool is_fragment(const Buffer& buffer) { return buffer->scope == Scope::Fragment; }
+
+// Puts index arithmetic back where it is used, so that accesses show how they depend on the loop's variables.
+void inline_indices(Block& body) {
+  Exprs variables;
+  Exprs values;
+  walk(body, [&](Stmt& stmt) {
+    for_each_expr(stmt, [&](Expr& expr) { expr = substitute(expr, variables, values); });
+    if (const auto* let = stmt.as<Let>(); let != nullptr && !let->value->is_data) {
+      variables.push_back(let->variable);
+      values.push_back(let->value);
+    }
+  });
+}
+
+class Inference {
+ public:
+  Inference(Kernel& kernel, const Target& target) : kernel_(kernel), target_(target) {
+    walk_by_team(kernel, target, [&](Stmt& stmt, const Team& team) { collect(stmt, team); });
+  }
+
+  void run() {
+    const bool by_rows = !reductions_.empty() || std::ranges::any_of(products_, [](const auto& product) {
+      return is_fragment(product.first->a.buffer);
+    });
+    for (auto& [gemm, team] : products_) {
+      ProductChoice choice = choose_product(*gemm, layout_of(gemm->c), team, by_rows, target_);
+      gemm->instruction = choice.instruction;
+      layouts_.emplace(gemm->c, std::move(choice.accumulator));
+    }
+    propagate();
+    for (const auto& [gemm, team] : products_) {
+      if (!is_fragment(gemm->a.buffer)) continue;
+      if (auto wanted = register_operand_layout(*gemm, layouts_.at(gemm->c), target_)) claim(gemm->a.buffer, *wanted);
+    }
+    do {
+      propagate();
+    } while (settle_largest_loop() || settle_fragment());
+
+    BufferMap laid_out;
+    for (const auto& [fragment, layout] : layouts_) laid_out[fragment] = with_layout(fragment, layout);
+    replace_buffers(kernel_.body, laid_out);
+  }
+
+ private:
+  struct FragmentUse {
+    Buffer fragment;
+    BoxAccess box;
+  };
+
+  struct Loop {
+    Parallel* parallel;
+    Team team;
+    std::vector<FragmentUse> uses;  // writes first
+    bool touches_global = false;
+    bool spans_cluster = false;
+  };
+
+  void collect(Stmt& stmt, const Team& team) {
+    if (auto* gemm = stmt.as<Gemm>()) products_.emplace_back(gemm, team);
+    if (auto* reduce = stmt.as<Reduce>()) reductions_.push_back(reduce);
+    if (auto* parallel = stmt.as<Parallel>()) loops_.push_back(describe(*parallel, team));
+    for (const Access& access : own_accesses(stmt)) {
+      if (!is_fragment(access.buffer)) continue;
+      fragments_.emplace_back(access.buffer, team);
+      if (access.buffer->layout) claim(access.buffer, *access.buffer->layout);
+    }
+  }
+
+  static Loop describe(Parallel& parallel, const Team& team) {
+    inline_indices(parallel.body);
+    Loop loop{&parallel, team};
+    for (const Access& access : accesses(parallel.body)) {
+      loop.touches_global |= access.buffer->scope == Scope::Global;
+      loop.spans_cluster |= access.buffer->spans_cluster;
+      if (!is_fragment(access.buffer)) continue;
+      if (std::optional<BoxAccess> box = box_access(parallel, access.indices)) {
+        loop.uses.insert(access.writes ? loop.uses.begin() : loop.uses.end(), {access.buffer, *std::move(box)});
+      }
+    }
+    return loop;
+  }
+
+  std::optional<Layout> layout_of(const Buffer& fragment) const {
+    const auto found = layouts_.find(fragment);
+    return found == layouts_.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  bool claim(const Buffer& fragment, const Layout& layout) { return layouts_.emplace(fragment, layout).second; }
+
+  // Gives the loop the layout of a fragment that it walks over.
+  bool follow_fragment(const Loop& loop) {
+    Parallel& parallel = *loop.parallel;
+    for (const FragmentUse& use : loop.uses) {
+      const std::optional<Layout> known = layout_of(use.fragment);
+      if (!known || !use.box.spans(parallel)) continue;
+      parallel.layout = known->select(use.box.inverse(parallel)).corner(parallel.extents);
+      if (parallel.layout) return true;
+    }
+    return false;
+  }
+
+  void propagate() {
+    for (bool changed = true; changed;) {
+      changed = false;
+      for (const Reduce* reduce : reductions_) {
+        if (const std::optional<Layout> source = layout_of(reduce->source)) {
+          changed |= claim(reduce->destination, source->select(dims_without(reduce->dim, source->rank())));
+        }
+      }
+      for (const Loop& loop : loops_) {
+        if (!loop.parallel->layout && !follow_fragment(loop)) continue;
+        for (const FragmentUse& use : loop.uses) {
+          if (layouts_.contains(use.fragment) || !use.box.covers(*loop.parallel, use.fragment)) continue;
+          changed |= claim(use.fragment, loop.parallel->layout->select(use.box.dims));
+        }
+      }
+    }
+  }
+
+  bool settle_largest_loop() {
+    const auto urgency = [](const Loop& loop) {
+      return std::tuple(!loop.parallel->layout, element_count(loop.parallel->extents), loop.touches_global);
+    };
+    const auto loop = std::ranges::max_element(loops_, {}, urgency);
+    if (loop == loops_.end() || loop->parallel->layout) return false;
+    const int blocks = loop->spans_cluster ? kernel_.cluster : 1;
+    loop->parallel->layout = coalesced_layout(*loop->parallel, loop->team, blocks, target_);
+    return true;
+  }
+
+  bool settle_fragment() {
+    for (const auto& [fragment, team] : fragments_) {
+      if (layouts_.contains(fragment)) continue;
+      const std::vector<int> order = order_from(fragment->rank() - 1, fragment->rank());
+      const int blocks = fragment->spans_cluster ? kernel_.cluster : 1;
+      return claim(fragment, spread(fragment->constant_shape(), order, 1, team.threads, blocks));
+    }
+    return false;
+  }
+
+  Kernel& kernel_;
+  const Target& target_;
+  std::vector<std::pair<Gemm*, Team>> products_;
+  std::vector<const Reduce*> reductions_;
+  std::vector<Loop> loops_;
+  std::vector<std::pair<Buffer, Team>> fragments_;
+  std::unordered_map<Buffer, Layout> layouts_;
+};
+
+}  // namespace
+
+void infer_layouts(Kernel& kernel, const Target& target) {
+  walk(kernel.body, [](Stmt& stmt) {
+    const auto* copy = stmt.as<Copy>();
+    if (copy != nullptr && (is_fragment(copy->source.buffer) || is_fragment(copy->destination.buffer))) {
+      stmt = copy_loop(*copy, stmt.where);
+    }
+  });
+  Inference(kernel, target).run();
+}
+
+}  // namespace tile

@@ -1,0 +1,135 @@
+#include "passes/parallel_loops.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "passes/memory_access.h"
+
+namespace tile {
+namespace {
+
+// How well memory likes threads and vectors to run along one dimension of a loop.
+struct Affinity {
+  int coalesced = 0;  // global accesses that become contiguous; a store counts double
+  int64_t global_width = 1;
+  int64_t shared_width = 1;
+
+  auto rank() const { return std::tie(coalesced, global_width, shared_width); }
+  int64_t run() const { return coalesced > 0 ? global_width : shared_width; }
+};
+
+Affinity affinity(const Parallel& loop, const std::vector<Access>& touched, int dim, const Target& target) {
+  Affinity result;
+  const Expr& variable = loop.variables[dim];
+  for (const Access& access : touched) {
+    const Buffer& buffer = access.buffer;
+    const bool global = buffer->scope == Scope::Global;
+    if ((!global && buffer->scope != Scope::Shared) || access.indices.empty()) continue;
+    const Expr offset = element_offset(buffer, access.indices);
+    const int64_t width =
+        vector_width(buffer, offset, in_bounds(buffer, access.indices), variable, loop.extents[dim], target);
+    int64_t& widest = global ? result.global_width : result.shared_width;
+    widest = std::max(widest, width);
+    if (global && (width > 1 || is_consecutive(offset, variable))) result.coalesced += access.writes ? 2 : 1;
+  }
+  return result;
+}
+
+}  // namespace
+
+std::vector<int> BoxAccess::inverse(const Parallel& loop) const {
+  std::vector<int> result(loop.extents.size(), Digit::kReplica);
+  for (size_t index = 0; index < dims.size(); ++index) {
+    if (dims[index] != Digit::kReplica) result[dims[index]] = static_cast<int>(index);
+  }
+  return result;
+}
+
+bool BoxAccess::spans(const Parallel& loop) const {
+  const std::vector<int> driven = inverse(loop);
+  for (size_t dim = 0; dim < driven.size(); ++dim) {
+    if (driven[dim] == Digit::kReplica && loop.extents[dim] != 1) return false;
+  }
+  return true;
+}
+
+bool BoxAccess::covers(const Parallel& loop, const Buffer& buffer) const {
+  for (size_t index = 0; index < dims.size(); ++index) {
+    const int64_t extent = dims[index] == Digit::kReplica ? 1 : loop.extents[dims[index]];
+    if (!is_constant(origin[index], 0) || !is_constant(buffer->shape[index], extent)) return false;
+  }
+  return true;
+}
+
+std::optional<BoxAccess> box_access(const Parallel& loop, const Exprs& indices) {
+  Exprs changing = loop.variables;
+  walk(loop.body, [&](const Stmt& stmt) {
+    if (const auto* let = stmt.as<Let>()) changing.push_back(let->variable);
+    if (const auto* inner = stmt.as<For>()) changing.push_back(inner->variable);
+  });
+  BoxAccess box;
+  for (const Expr& index : indices) {
+    const auto driver = std::ranges::find_if(loop.variables, [&](const Expr& v) { return uses(index, v); });
+    const bool fixed = driver == loop.variables.end();
+    const int dim = fixed ? Digit::kReplica : static_cast<int>(driver - loop.variables.begin());
+    const Expr origin = fixed ? index : index - *driver;
+    const bool repeats = !fixed && std::ranges::find(box.dims, dim) != box.dims.end();
+    const bool loads = contains(origin, [](const Expr& node) { return node->op == Op::Load; });
+    if (repeats || loads || std::ranges::any_of(changing, [&](const Expr& v) { return uses(origin, v); })) {
+      return std::nullopt;
+    }
+    box.dims.push_back(dim);
+    box.origin.push_back(origin);
+  }
+  return box;
+}
+
+std::optional<std::vector<int64_t>> fragment_registers(const Parallel& loop, const Layout& loop_layout,
+                                                       const Layout& fragment, const Exprs& indices) {
+  const std::optional<BoxAccess> box = box_access(loop, indices);
+  if (!box) return std::nullopt;
+  Indexing indexing{box->dims, {}};
+  for (const Expr& origin : box->origin) {
+    const std::optional<int64_t> offset = as_integer(origin);
+    if (!offset) return std::nullopt;
+    indexing.offsets.push_back(*offset);
+  }
+  return local_registers(loop_layout, fragment, indexing);
+}
+
+Layout coalesced_layout(const Parallel& loop, const Team& team, int blocks, const Target& target) {
+  const std::vector<Access> touched = accesses(loop.body);
+  const int rank = static_cast<int>(loop.extents.size());
+  int best_dim = rank - 1;
+  Affinity best;
+  for (int dim = rank; dim-- > 0;) {
+    const Affinity candidate = loop.extents[dim] == 1 ? Affinity() : affinity(loop, touched, dim, target);
+    if (candidate.rank() > best.rank()) std::tie(best_dim, best) = std::tie(dim, candidate);
+  }
+  return spread(loop.extents, order_from(best_dim, rank), best.run(), team.threads, blocks);
+}
+
+Stmt copy_loop(const Copy& copy, Location where) {
+  const Region& from = copy.source;
+  const Region& to = copy.destination;
+  Builder b(where);
+  b.parallel(to.spanned_extents(), [&](const Exprs& at) {
+    const Expr value = cast(to.buffer->scalar, load(from.buffer, from.indices(at)));
+    b.append({Store{to.buffer, to.indices(at), value, true, copy.mode == CopyMode::Async}, where});
+  });
+  return std::move(b.finish().front());
+}
+
+Stmt laid_out_copy(const Region& source, const Region& destination, Location where) {
+  const Region& fragment = source.buffer->scope == Scope::Fragment ? source : destination;
+  Stmt stmt = copy_loop({source, destination}, where);
+  stmt.as<Parallel>()->layout = fragment.buffer->layout->select(fragment.spanned_dims());
+  return stmt;
+}
+
+Buffer shared_tile(std::string name, Scalar scalar, const Shape& shape, int contiguous_dim) {
+  const std::vector<int> order = order_from(contiguous_dim, static_cast<int>(shape.size()));
+  return with_layout(shared_buffer(std::move(name), scalar, shape), swizzled_slabs(shape, order, byte_size(scalar)));
+}
+
+}  // namespace tile

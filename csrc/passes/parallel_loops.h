@@ -1,0 +1,42 @@
+// How parallel loops index tiles, and the layouts that follow.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "ir/walk.h"
+#include "passes/team.h"
+
+namespace tile {
+
+// Indices that are each a loop variable plus something the loop does not change, or only the latter.
+struct BoxAccess {
+  std::vector<int> dims;  // the loop dimension behind each index, or Digit::kReplica
+  Exprs origin;
+
+  // For each loop dimension, the index that it drives, or Digit::kReplica.
+  std::vector<int> inverse(const Parallel& loop) const;
+  // Whether distinct points of the loop touch distinct elements.
+  bool spans(const Parallel& loop) const;
+  // Whether the loop touches every element of the buffer.
+  bool covers(const Parallel& loop, const Buffer& buffer) const;
+};
+
+std::optional<BoxAccess> box_access(const Parallel& loop, const Exprs& indices);
+
+// For each register of the loop's layout, the register of the fragment that the indices name, if always in one thread.
+std::optional<std::vector<int64_t>> fragment_registers(const Parallel& loop, const Layout& loop_layout,
+                                                       const Layout& fragment, const Exprs& indices);
+
+// The layout that suits the loop's accesses to memory best.
+Layout coalesced_layout(const Parallel& loop, const Team& team, int blocks, const Target& target);
+
+// A loop that does what the copy does, with no layout yet.
+Stmt copy_loop(const Copy& copy, Location where);
+// The same between a whole fragment and a region, in the fragment's layout.
+Stmt laid_out_copy(const Region& source, const Region& destination, Location where);
+
+// Shared memory to hold a tile.
+Buffer shared_tile(std::string name, Scalar scalar, const Shape& shape, int contiguous_dim);
+
+}  // namespace tile

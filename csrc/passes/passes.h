@@ -1,0 +1,52 @@
+// The passes, in the order that pipeline.cpp runs them. Each says what it leaves behind.
+#pragma once
+
+#include "ir/program.h"
+#include "targets/target.h"
+
+namespace tile {
+
+// For targets whose block is one thread: tiles become memory, and tile operations become loops around vectors.
+void serialize_tiles(Kernel& kernel, const Target& target);
+
+// Every shared buffer has a layout, swizzled and contiguous along the same dimension as the memory it is copied from.
+void lay_out_shared(Kernel& kernel, const Target& target);
+// Every product has an instruction, and every fragment and parallel loop a layout. Copies of fragments are loops now.
+void infer_layouts(Kernel& kernel, const Target& target);
+// Each thread holds all that its part of a loop, product or reduction needs; the rest goes through shared memory.
+void convert_layouts(Kernel& kernel, const Target& target);
+// Only products that the hardware runs in the background are asynchronous, and their waits have counts.
+void count_gemm_waits(Kernel& kernel, const Target& target);
+// A producer role feeds pipelined loops by bulk copies into rings of stages, and products overlap the next step.
+void specialize_warps(Kernel& kernel, const Target& target);
+// The remaining copies of pipelined loops are issued ahead by the threads that use them. All loops are serial.
+void pipeline_loops(Kernel& kernel, const Target& target);
+// Fragments that would be scattered over global memory pass through spare shared memory, a piece at a time.
+void stage_stores(Kernel& kernel, const Target& target);
+// Copies from shared memory to a write-only tensor are bulk copies where the copy engine can do them.
+void select_bulk_stores(Kernel& kernel, const Target& target);
+// Shared buffers have addresses, and those that are never live together overlap.
+void plan_shared_memory(Kernel& kernel, const Target& target);
+// Barriers, proxy fences and waits for bulk stores order every conflicting pair of accesses within a role.
+void insert_barriers(Kernel& kernel, const Target& target);
+// Tile operations become each thread's own statements, and fragments its registers.
+void lower_tiles(Kernel& kernel, const Target& target);
+// The kernel starts while its predecessor drains, and waits for it just before touching global memory.
+void overlap_launch(Kernel& kernel, const Target& target);
+// Roles become branches on the wave's index, each with its own register budget.
+void lower_roles(Kernel& kernel, const Target& target);
+
+// Global accesses that cannot be proved inside their buffer are masked.
+void guard_bounds(Kernel& kernel, const Target& target);
+// Accesses have one index, the element's offset.
+void flatten_indices(Kernel& kernel, const Target& target);
+// Vectorized loops become operations on vectors, with the widest accesses that are provably legal.
+void vectorize(Kernel& kernel, const Target& target);
+// Stores that may be deferred, and merely move a vector from global memory, are asynchronous copies.
+void select_async_copies(Kernel& kernel, const Target& target);
+// No unused variable, empty loop, or branch or mask that is known.
+void remove_dead_code(Kernel& kernel, const Target& target);
+// The kernel lists its pointers and scalars.
+void collect_parameters(Kernel& kernel, const Target& target);
+
+}  // namespace tile

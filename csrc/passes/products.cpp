@@ -1,0 +1,143 @@
+#include "passes/products.h"
+
+#include <numeric>
+#include <tuple>
+
+#include "passes/memory_access.h"
+
+namespace tile {
+namespace {
+
+constexpr int64_t kRowsPerDescriptorGroup = 8;
+
+Operand operand(const Region& region, bool k_first) {
+  const int last = region.buffer->rank() - 1;
+  return {region, k_first ? last : last - 1, k_first ? last - 1 : last};
+}
+
+// Each wave (or warpgroup) gets a block of instructions. Those left over repeat others' work.
+Layout arrange(const Shape& instructions, int64_t groups, const MatrixInstruction& instruction, bool by_rows) {
+  const auto merit = [&](int64_t down, int64_t across) {
+    const int64_t loaded = instructions[0] / down * instruction.m() + instructions[1] / across * instruction.n();
+    return std::tuple(down * across, by_rows ? down : 0, -loaded);
+  };
+  int64_t down = 1;
+  int64_t across = 1;
+  for (int64_t rows = 1; rows <= groups; ++rows) {
+    if (groups % rows != 0 || instructions[0] % rows != 0) continue;
+    const int64_t columns = std::gcd(groups / rows, instructions[1]);
+    if (merit(rows, columns) > merit(down, across)) std::tie(down, across) = std::tie(rows, columns);
+  }
+  return Layout({1, 1}, {})
+      .repeated(Axis::Register, instructions[1] / across, 1)
+      .repeated(Axis::Register, instructions[0] / down, 0)
+      .repeated(Axis::Thread, down, 0)
+      .repeated(Axis::Thread, across, 1)
+      .repeated(Axis::Thread, groups / (down * across), Digit::kReplica);
+}
+
+// Whether a shared-memory descriptor can describe every `width` x `depth` piece of the operand.
+bool has_descriptor(const Operand& operand, int64_t width, int64_t depth) {
+  const Layout& layout = *operand.region.buffer->layout;
+  const std::vector<Digit> digits = layout.digits(Axis::Offset);
+  const bool k_major = operand.is_k_major();
+  const int along = k_major ? operand.k_dim : operand.outer_dim;
+  const int down = k_major ? operand.outer_dim : operand.k_dim;
+  if (layout.swizzle().chunks == 1 || digits.size() < 2 || digits[0].dim != along || digits[1].dim != down)
+    return false;
+  const int64_t slab = digits[0].extent;
+  return is_multiple(operand.region.origin[down], kRowsPerDescriptorGroup) &&
+         is_multiple(operand.region.origin[along], k_major ? depth : slab) && (k_major || width % slab == 0);
+}
+
+bool fits_warpgroup(const Gemm& gemm, const MatrixInstruction& instruction, const Layout& grid) {
+  const Operand a = Operand::a(gemm);
+  return !grid.is_replicated() && (a.in_registers() || has_descriptor(a, instruction.m(), instruction.k())) &&
+         has_descriptor(Operand::b(gemm), warpgroup_width(instruction, grid), instruction.k());
+}
+
+// For scalar multiply-adds: each thread has as square a share as it can, in runs that load as vectors.
+Layout scalar_accumulator(const Gemm& gemm, const Team& team, const Target& target) {
+  const Shape shape = gemm.c->constant_shape();
+  const auto merit = [&](int64_t across) {
+    const int64_t rows = ceil_div(shape[0], team.threads / across);
+    const int64_t columns = ceil_div(shape[1], across);
+    return std::pair(-rows * columns, -rows - columns);
+  };
+  int64_t across = team.threads;
+  for (int64_t candidate = team.threads; candidate >= 1; --candidate) {
+    if (team.threads % candidate == 0 && merit(candidate) > merit(across)) across = candidate;
+  }
+  std::vector<Digit> digits;
+  for (const int dim : {1, 0}) {
+    const Operand side = dim == 0 ? Operand::a(gemm) : Operand::b(gemm);
+    const int64_t threads = dim == 0 ? team.threads / across : across;
+    const int64_t share = ceil_div(shape[dim], threads);
+    const bool vectors = !side.in_registers() && !side.is_k_major();
+    const int64_t run = vectors ? std::gcd(share, target.vector_bytes / byte_size(side.region.buffer->scalar)) : 1;
+    digits.insert(digits.end(), {{Axis::Register, run, dim, 1},
+                                 {Axis::Thread, threads, dim, run},
+                                 {Axis::Register, share / run, dim, run * threads}});
+  }
+  return {shape, digits};
+}
+
+}  // namespace
+
+Operand Operand::a(const Gemm& gemm) { return operand(gemm.a, gemm.transpose_a); }
+
+Operand Operand::b(const Gemm& gemm) { return operand(gemm.b, !gemm.transpose_b); }
+
+Exprs Operand::indices(const Expr& outer, const Expr& k) const {
+  Exprs result = region.origin;
+  result[outer_dim] = result[outer_dim] + outer;
+  result[k_dim] = result[k_dim] + k;
+  return result;
+}
+
+ProductChoice choose_product(const Gemm& gemm, const std::optional<Layout>& accumulator, const Team& team, bool by_rows,
+                             const Target& target) {
+  const Shape shape = gemm.c->constant_shape();
+  for (size_t index = 0; index < target.matrix_instructions.size(); ++index) {
+    const MatrixInstruction& instruction = target.matrix_instructions[index];
+    const bool typed = instruction.operand == gemm.a.buffer->scalar && instruction.operand == gemm.b.buffer->scalar &&
+                       instruction.accumulator == gemm.c->scalar;
+    const bool divides = shape[0] % instruction.m() == 0 && shape[1] % instruction.n() == 0 &&
+                         Operand::a(gemm).k() % instruction.k() == 0;
+    const bool staffed = team.threads % instruction.threads() == 0 && team.first % instruction.threads() == 0;
+    if (!typed || !divides || !staffed) continue;
+    const std::optional<Layout> grid =
+        accumulator ? accumulator->grid_of(instruction.c)
+                    : arrange({shape[0] / instruction.m(), shape[1] / instruction.n()},
+                              team.threads / instruction.threads(), instruction, by_rows || instruction.is_warpgroup());
+    if (!grid || grid->is_padded() || (instruction.is_warpgroup() && !fits_warpgroup(gemm, instruction, *grid)))
+      continue;
+    return {static_cast<int>(index), instruction.c.tiled(*grid)};
+  }
+  return {-1, accumulator ? *accumulator : scalar_accumulator(gemm, team, target)};
+}
+
+bool is_warpgroup_product(const Gemm& gemm, const Target& target) {
+  return gemm.instruction >= 0 && target.matrix_instructions[gemm.instruction].is_warpgroup();
+}
+
+int64_t warpgroup_width(const MatrixInstruction& instruction, const Layout& grid) {
+  const Digit run = grid.run(Axis::Register);
+  const int64_t available = run.dim == 1 ? run.extent : 1;
+  int64_t count = std::min(available, instruction.widest_n / instruction.n());
+  while (available % count != 0) --count;
+  return count * instruction.n();
+}
+
+Layout operand_layout(const Layout& atom, const Layout& grid, int side, int64_t depth) {
+  return atom.repeated(Axis::Register, depth / atom.shape()[1], 1).tiled(grid.select({side, Digit::kReplica}));
+}
+
+std::optional<Layout> register_operand_layout(const Gemm& gemm, const Layout& accumulator, const Target& target) {
+  if (gemm.instruction < 0 || gemm.a.buffer->rank() != 2) return std::nullopt;
+  const MatrixInstruction& instruction = target.matrix_instructions[gemm.instruction];
+  const Layout layout = operand_layout(instruction.a, *accumulator.grid_of(instruction.c), 0, Operand::a(gemm).k());
+  return gemm.transpose_a ? layout.select({1, 0}) : layout;
+}
+
+}  // namespace tile

@@ -1,0 +1,36 @@
+#include "passes/reductions.h"
+
+namespace tile {
+
+ReductionPlan::ReductionPlan(const Layout& source, int dim, const Team& team)
+    : kept_dims(dims_without(dim, source.rank())) {
+  int64_t weight = 1;
+  for (const Digit& digit : source.digits(Axis::Thread)) {
+    Part part{weight, digit.extent};
+    weight *= digit.extent;
+    if (digit.dim != dim) continue;
+    while (team.has_whole_waves() && is_power_of_two(part.weight) && part.weight < team.wave_size &&
+           part.extent % 2 == 0) {
+      shuffle_masks.push_back(part.weight);
+      part = {part.weight * 2, part.extent / 2};
+    }
+    if (part.extent > 1) parts.push_back(part);
+  }
+  for (const Digit& digit : source.digits(Axis::Block)) blocks *= digit.dim == dim ? digit.extent : 1;
+}
+
+int64_t ReductionPlan::part_count() const {
+  int64_t count = 1;
+  for (const Part& part : parts) count *= part.extent;
+  return count;
+}
+
+std::vector<int> dims_without(int dim, int rank) {
+  std::vector<int> dims;
+  for (int kept = 0; kept < rank; ++kept) {
+    if (kept != dim) dims.push_back(kept);
+  }
+  return dims;
+}
+
+}  // namespace tile

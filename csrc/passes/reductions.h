@@ -1,0 +1,31 @@
+#pragma once
+
+#include <vector>
+
+#include "passes/team.h"
+
+namespace tile {
+
+// How the partial results of a reduction meet once each thread has folded its own registers.
+struct ReductionPlan {
+  // A digit of the thread index: thread / weight % extent.
+  struct Part {
+    int64_t weight = 1;
+    int64_t extent = 1;
+  };
+
+  std::vector<int> kept_dims;
+  std::vector<int64_t> shuffle_masks;  // lanes that exchange directly
+  std::vector<Part> parts;             // threads that meet in shared memory
+  int64_t blocks = 1;                  // blocks of the cluster that read each other's
+
+  ReductionPlan(const Layout& source, int dim, const Team& team);
+
+  int64_t part_count() const;
+  bool needs_scratch() const { return !parts.empty() || blocks > 1; }
+};
+
+// The dimensions of a reduction's source that its result keeps.
+std::vector<int> dims_without(int dim, int rank);
+
+}  // namespace tile

@@ -1,0 +1,154 @@
+#include "passes/rings.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "ir/walk.h"
+#include "passes/bulk_copies.h"
+
+namespace tile {
+namespace {
+
+size_t count_accesses(const std::vector<Access>& touched, const Buffer& buffer) {
+  return std::ranges::count(touched, buffer, &Access::buffer);
+}
+
+bool is_async_product(const Stmt& stmt) {
+  const auto* gemm = stmt.as<Gemm>();
+  return gemm != nullptr && gemm->async;
+}
+
+// Where the statement at `use` has surely finished with its operands.
+std::optional<size_t> completion(const Block& block, size_t use) {
+  bool nested_async = false;
+  for (const Block* child : children(block[use])) {
+    walk(*child, [&](const Stmt& inner) { nested_async |= is_async_product(inner); });
+  }
+  if (!nested_async && !is_async_product(block[use])) return use;
+  int newer = 0;
+  for (size_t i = use + 1; i < block.size(); ++i) {
+    if (const auto* wait = block[i].as<GemmWait>(); wait != nullptr && wait->pending <= newer) return i;
+    if (is_async_product(block[i])) ++newer;
+  }
+  return std::nullopt;
+}
+
+class Finder {
+ public:
+  explicit Finder(const Kernel& kernel)
+      : kernel_(kernel),
+        unpredictable_(not_predictable(kernel.body, kernel.body)),
+        by_block_(kernel.body,
+                  [](const Expr& node) { return node->op == Op::ClusterRank || node->op == Op::BlockIndex; }) {}
+
+  std::vector<Ring> run() {
+    search(kernel_.body, {});
+    const std::vector<Access> everything = accesses(kernel_.body);
+    std::vector<Ring> rings;
+    bool gains = false;
+    for (Candidate& candidate : candidates_) {
+      // Any access outside the turns would find the buffer in the producer's hands.
+      if (candidate.accesses != count_accesses(everything, candidate.ring.buffers[0])) continue;
+      gains |= candidate.pipelined;
+      join(rings, std::move(candidate.ring));
+    }
+    return gains ? rings : std::vector<Ring>();
+  }
+
+ private:
+  struct Context {
+    int stages = 0;         // of the innermost pipelined loop
+    bool by_block = false;  // whether the blocks of a cluster may take different paths here
+  };
+
+  struct Candidate {
+    Ring ring;
+    size_t accesses = 0;
+    bool pipelined = false;
+  };
+
+  void search(const Block& block, Context context) {
+    for (size_t i = 0; i < block.size(); ++i) {
+      const Stmt& stmt = block[i];
+      if (unpredictable_.of(stmt) || stmt.as<Parallel>() != nullptr) continue;
+      if (stmt.as<Copy>() != nullptr) consider(block, i, context);
+      Context inner = {context.stages, context.by_block || by_block_.of(stmt)};
+      if (const auto* loop = stmt.as<For>(); loop != nullptr && loop->kind == LoopKind::Pipelined) {
+        inner.stages = loop->stages;
+      }
+      for (const Block* child : children(stmt)) search(*child, inner);
+    }
+  }
+
+  void consider(const Block& block, size_t position, Context context) {
+    const Copy& copy = *block[position].as<Copy>();
+    const Buffer& buffer = copy.destination.buffer;
+    if (buffer->scope != Scope::Shared || !copy.destination.is_whole() || copy.mode != CopyMode::Blocking ||
+        !plan_bulk_copy(copy) || writes(kernel_.body, copy.source.buffer)) {
+      return;
+    }
+    Turn turn{&block, {position}};
+    size_t covered = 1;
+    size_t end = position + 1;
+    for (; end < block.size(); ++end) {
+      const std::vector<Access> touched = accesses(block[end]);
+      if (std::ranges::any_of(touched, [&](const Access& a) { return a.buffer == buffer && a.writes; })) break;
+      const size_t reads = count_accesses(touched, buffer);
+      if (reads == 0) continue;
+      const std::optional<size_t> done = completion(block, end);
+      if (!done) return;
+      if (turn.first_use == 0) turn.first_use = end;
+      turn.last_use = std::max(turn.last_use, *done);
+      covered += reads;
+    }
+    if (turn.first_use == 0 || turn.last_use >= end) return;
+
+    const auto key = [](const Candidate& candidate) { return candidate.ring.buffers[0]; };
+    auto candidate = std::ranges::find(candidates_, buffer, key);
+    if (candidate == candidates_.end()) candidate = candidates_.insert(candidate, {{{buffer}, {true}}});
+    Ring& ring = candidate->ring;
+    ring.multicast[0] = ring.multicast[0] && kernel_.cluster > 1 && !context.by_block &&
+                        !by_block_.of(block[position]) && plan_bulk_copy(copy, kernel_.cluster);
+    ring.turns.push_back(std::move(turn));
+    ring.stages = std::max(ring.stages, context.stages);
+    candidate->accesses += covered;
+    candidate->pipelined |= context.stages > 0;
+  }
+
+  static void join(std::vector<Ring>& rings, Ring single) {
+    const auto twin = std::ranges::find_if(rings, [&](const Ring& ring) {
+      const Turn& a = ring.turns[0];
+      const Turn& b = single.turns[0];
+      return ring.turns.size() == 1 && single.turns.size() == 1 && a.block == b.block && a.first_use == b.first_use &&
+             a.last_use == b.last_use;
+    });
+    if (twin == rings.end()) {
+      rings.push_back(std::move(single));
+      return;
+    }
+    twin->buffers.push_back(single.buffers[0]);
+    twin->multicast.push_back(single.multicast[0]);
+    twin->turns[0].copies.push_back(single.turns[0].copies[0]);
+  }
+
+  const Kernel& kernel_;
+  Dependence unpredictable_;
+  Dependence by_block_;
+  std::vector<Candidate> candidates_;
+};
+
+}  // namespace
+
+std::vector<Ring> find_rings(const Kernel& kernel) { return Finder(kernel).run(); }
+
+Dependence not_predictable(const Block& scope, const Block& kernel_body) {
+  std::unordered_set<Buffer> written;
+  for (const Access& access : accesses(kernel_body)) {
+    if (access.writes) written.insert(access.buffer);
+  }
+  return {scope, [written = std::move(written)](const Expr& node) {
+            return varies_by_thread(node) || (node->op == Op::Load && written.contains(node->buffer));
+          }};
+}
+
+}  // namespace tile

@@ -1,0 +1,33 @@
+#include <unordered_set>
+
+#include "ir/walk.h"
+#include "passes/bulk_copies.h"
+#include "passes/passes.h"
+
+namespace tile {
+namespace {
+
+bool is_bulk_store_candidate(const Stmt& stmt) {
+  const auto* copy = stmt.as<Copy>();
+  return copy != nullptr && copy->destination.buffer->scope == Scope::Global && plan_bulk_copy(*copy);
+}
+
+}  // namespace
+
+void select_bulk_stores(Kernel& kernel, const Target& target) {
+  if (!target.bulk_copy) return;
+  // The engine's writes are not ordered with ordinary accesses, so a buffer gets them only if it has no others.
+  std::unordered_set<Buffer> ordinary;
+  walk(kernel.body, [&](Stmt& stmt) {
+    const bool candidate = is_bulk_store_candidate(stmt);
+    for (const Access& access : own_accesses(stmt)) {
+      if (!candidate || !access.writes) ordinary.insert(access.buffer);
+    }
+  });
+  walk(kernel.body, [&](Stmt& stmt) {
+    auto* copy = stmt.as<Copy>();
+    if (is_bulk_store_candidate(stmt) && !ordinary.contains(copy->destination.buffer)) copy->mode = CopyMode::Bulk;
+  });
+}
+
+}  // namespace tile
