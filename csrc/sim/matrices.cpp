@@ -315,10 +315,8 @@ std::string Cluster::register_name(Register number) const {
   return format("element {} of {}", number - local->first, buffer_name(local->buffer));
 }
 
-// Registers are handed out in eights.
 int Cluster::entry_registers() const {
-  const int threads = launch_.waves_per_block() * lanes_ * launch_.kernel.blocks_per_unit;
-  return std::min(kMostRegisters, launch_.target.registers_per_unit / threads / 8 * 8);
+  return launch_.target.register_budget(launch_.kernel.threads, launch_.kernel.blocks_per_unit);
 }
 
 bool Cluster::set_registers(Wave& wave, const Call& call) {
@@ -327,9 +325,7 @@ bool Cluster::set_registers(Wave& wave, const Call& call) {
   if (count < 24 || count > kMostRegisters || count % 8 != 0) {
     fault(wave, "{} takes a multiple of 8 from 24 to {}, not {}", name_of(call.opcode), kMostRegisters, count);
   }
-  // Where nothing limits a kernel, the assembler is free to start it with fewer.
-  const bool is_exact = wave.register_count < kMostRegisters;
-  if (is_exact && (increases ? count < wave.register_count : count > wave.register_count)) {
+  if (increases ? count < wave.register_count : count > wave.register_count) {
     fault(wave, "{} cannot {} their registers from {} to {}", who(wave, wave.active),
           increases ? "increase" : "decrease", wave.register_count, count);
   }
