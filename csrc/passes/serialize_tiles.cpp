@@ -3,6 +3,7 @@
 
 #include "ir/operations.h"
 #include "passes/micro_kernel.h"
+#include "passes/passes.h"
 #include "passes/serial_loops.h"
 #include "passes/serial_storage.h"
 
