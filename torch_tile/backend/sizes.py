@@ -2,7 +2,7 @@
 
 import functools
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch.utils._sympy import functions
 

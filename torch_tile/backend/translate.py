@@ -44,7 +44,7 @@ def translate(module: GraphModule, example_inputs: Sequence[Any]) -> tuple[Execu
             if isinstance(attribute, torch.Tensor):
                 constants.append(attribute)
                 translator.add_input(node, attribute)
-    outputs = map_arg(module.graph.output_node().args[0], translator.translated.__getitem__)
+    outputs: Any = map_arg(module.graph.output_node().args[0], translator.translated.__getitem__)
     return translator.builder.finish(outputs), constants
 
 
