@@ -45,3 +45,9 @@ def device(request):
 def real_device(request):
     """For behaviour that does not depend on how kernels are lowered."""
     return torch.device(request.param)
+
+
+@pytest.fixture
+def fresh_dynamo():
+    """Keeps earlier tests' graphs from counting toward the limit on recompiles."""
+    torch._dynamo.reset()

@@ -19,9 +19,10 @@ void mark_last_uses(Plan& plan) {
       needed_later[id.index] = true;
     }
   };
-  for (auto step = plan.steps.rbegin(); step != plan.steps.rend(); ++step) {
-    take_unneeded(step->operands(), step->last_uses);
-    take_unneeded(step->results, step->last_uses);
+  for (size_t index = plan.steps.size(); index-- > 0;) {
+    Step& step = plan.steps[index];
+    take_unneeded(step.operands(), step.last_uses);
+    take_unneeded(step.results, step.last_uses);
   }
   take_unneeded(plan.graph.inputs, plan.unused_inputs);
 }

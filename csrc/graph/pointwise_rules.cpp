@@ -68,7 +68,7 @@ Expr divide_with_mode(Element& e) {
 }
 
 Expr power_of_constant(Element& e) {
-  const Expr x = e.operand(0);
+  Expr x = e.operand(0);
   const std::optional<double> exponent = e.argument(1).literal();
   if (!exponent) return e.decline("its exponent changes between calls");
   if (e.is_bool(1)) return e.decline("tracing and eager promote a bool exponent differently");
@@ -150,11 +150,10 @@ Expr clamp(Element& e) {
 }
 
 Expr convert_type(Element& e) {
-  const Expr x = e.raw(0);
-  if (is_float(x->type.scalar) && is_integer(e.common_type())) {
+  if (is_float(e.raw(0)->type.scalar) && is_integer(e.common_type())) {
     return e.decline("what a float beyond the integer's range becomes depends on the device");
   }
-  return x;
+  return e.raw(0);
 }
 
 // `position` is that of the argument pin_memory.

@@ -1,0 +1,254 @@
+"""Whole graphs under torch.compile(backend="tile") against eager."""
+
+import copy
+import subprocess
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from backend_checks import check, check_fused, kernel_names, random
+from torch._dynamo.exc import BackendCompilerFailed
+from torch.utils.checkpoint import checkpoint
+
+import torch_tile
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+
+
+def test_the_backend_is_found_without_an_import():
+    program = "import torch; print(torch.compile(lambda x: x * 2 + 1, backend='tile')(torch.ones(2)).tolist())"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True, timeout=120) == "[3.0, 3.0]\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"mode": "quick"}, "no mode 'quick'"), ({"options": {"a": 1}}, "takes no options")]
+)
+def test_unknown_settings_are_refused(options, message):
+    with pytest.raises(BackendCompilerFailed, match=message):
+        torch.compile(lambda x: x + 1, backend="tile", **options)(torch.ones(2))
+
+
+def small(*shape, device="cpu"):
+    return random(*shape, device=device) / 8
+
+
+def test_products(real_device):
+    def fn(x, w, bias):
+        ours = torch.ops.tile.gemm(x, w.t(), bias)
+        return (
+            F.gelu(F.linear(x, w, bias)),
+            (x @ w.t()).relu(),
+            x @ x.mT,
+            F.silu(ours),
+            torch.baddbmm(bias[:5], x, x.mT),
+        )
+
+    report = check_fused(fn, lambda: [small(*shape, device=real_device) for shape in [(2, 5, 16), (24, 16), (24,)]])
+    assert sorted(kernel_names(report)) == ["gemm", "gemm", "gemm_gelu", "gemm_relu", "gemm_silu"]
+
+
+def test_products_that_the_gemm_lacks_are_left_to_aten():
+    def fn(x, i):
+        return torch.addmm(x, x, x, beta=0.5), i @ i
+
+    report = check(fn, lambda: (small(4, 4), torch.arange(9).view(3, 3)))
+    assert report.fallbacks == {
+        "aten.addmm.default": "alpha or beta is not 1",
+        "aten.mm.default": "the GEMM takes only floating-point types",
+    }
+
+
+def test_a_layer_in_the_simulator():
+    def fn(x, w, bias):
+        return F.linear(x, w, bias) * 2 + x
+
+    with torch_tile.simulate("sm_90a"):
+        check_fused(
+            fn, lambda: [torch.randint(-3, 4, shape).half() for shape in [(24, 64), (64, 64), (64,)]], exact=True
+        )
+
+
+def test_arguments_of_every_kind_reach_aten(real_device):
+    def fn(x, at):
+        made = (
+            torch.full((2,), 3, dtype=torch.int16, device=x.device),
+            torch.tensor([1.0, 2.0], device=x.device).flip(0),
+        )
+        lists = torch.cat([x, x], 1), x[:, at], x.split([1, 3]), F.max_pool2d(x[None], 2)
+        return *made, *lists, x.max(0), x.var(0, correction=0), F.pad(x, (1, 1), "constant", 2), x.copysign(-1)
+
+    check(fn, lambda: (random(4, 6, device=real_device), torch.tensor([5, -1, 0], device=real_device)))
+
+
+def test_views_alias_and_copies_do_not(real_device):
+    def fn(x):
+        y = x.exp()
+        return x[1], x.clone(), x * 1, y, y.t(), y
+
+    check(fn, lambda: (small(3, 4, device=real_device),))
+
+
+def test_inputs_are_mutated_after_they_are_read(real_device):
+    def fn(x, y):
+        before = x + y
+        x.mul_(2)
+        y[1:] = y[:-1].clone()
+        return before * x
+
+    check(fn, lambda: (random(50, device=real_device), random(50, device=real_device)), exact=True)
+
+
+def test_inputs_may_overlap(real_device):
+    def fn(a, b):
+        a.add_(1)
+        return a * b
+
+    def make_args():
+        base = random(12, device=real_device)
+        return base[:8], base[4:]
+
+    check(fn, make_args, exact=True)
+
+
+def test_lazy_zeros_and_signs_are_read_correctly():
+    def fn(z, x):
+        return z + x, z @ x
+
+    x = random(4, 4)
+    for lazy in (torch._efficientzerotensor(4, 4), torch._neg_view(x)):
+        torch.testing.assert_close(torch.compile(fn, backend="tile")(lazy, x), fn(lazy.clone(), x))
+
+
+def test_training(real_device):
+    def fn(x, w, bias):
+        hidden = checkpoint(lambda h: F.silu(h).tanh(), F.linear(x, w, bias), use_reentrant=False)
+        return F.dropout(F.layer_norm(F.gelu(hidden), (12,)), 0.25).sigmoid() @ w
+
+    check(fn, lambda: [small(*shape, device=real_device).requires_grad_() for shape in [(7, 8), (12, 8), (12,)]])
+
+
+def test_autocast():
+    def fn(x, w):
+        with torch.autocast("cpu"):
+            return (x @ w).relu()
+
+    check_fused(fn, lambda: [torch.randint(-3, 4, (8, 8)).float() for _ in range(2)], exact=True)
+
+
+def test_one_graph_serves_every_size(real_device):
+    def fn(x, w):
+        halves = torch.cat([x, x]).view(-1, x.shape[1] // 2)
+        return (x @ w).tanh() * 2, halves[1:].t() + 1, x.shape[0] * 3
+
+    for index, (rows, columns) in enumerate([(5, 6), (9, 10), (130, 64)]):
+        shapes = [(rows, columns), (columns, 7)]
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            compiled = torch.compile(fn, backend="tile", dynamic=True)
+            args = [small(*shape, device=real_device).requires_grad_() for shape in shapes]
+            ours, eager = compiled(*args), fn(*args)
+        torch.testing.assert_close(ours, eager, check_stride=True)
+        torch.testing.assert_close(*(torch.autograd.grad(y[0].mean() + y[1].mean(), args) for y in (ours, eager)))
+
+
+def test_sizes_that_depend_on_data():
+    def fn(x):
+        return x[x > 0] * 2 + x.max().item(), x.new_ones((x > 1).sum().item()) * 3
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
+        for shift in (0, 2, -100):
+            check(fn, lambda shift=shift: (random(30) + shift,))
+
+
+def test_higher_order_operators_run_in_python():
+    def fn(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)) + 1
+
+    for sign in (1, -1):
+        report = check(fn, lambda sign=sign: (random(9).abs() * sign,))
+    assert "Python" in report.fallbacks["torch.ops.higher_order.cond"]
+
+
+@torch.library.custom_op("backend_test::count_into", mutates_args=["counter"])
+def count_into(counter: torch.Tensor, x: torch.Tensor, label: str) -> torch.Tensor:
+    if label == "refuse":
+        raise KeyError(label)
+    counter += 1
+    return x.double() if label == "lie" else x.flip(0)
+
+
+count_into.register_fake(lambda counter, x, label: torch.empty_like(x))
+
+
+def test_custom_operators_and_their_errors():
+    def fn(counter, x, label):
+        return count_into(counter, x + 1, label) * counter
+
+    check(fn, lambda: (torch.ones(1), random(5), "flip"))
+    with pytest.raises(KeyError, match="refuse"):
+        torch.compile(fn, backend="tile")(torch.ones(1), random(5), "refuse")
+    with pytest.raises(RuntimeError, match="traced with Float on cpu, but got Double"):
+        torch.compile(fn, backend="tile")(torch.ones(1), random(5), "lie")
+
+
+def test_atens_errors_keep_their_type():
+    with pytest.raises(IndexError, match="index 7 is out of bounds"):
+        torch.compile(lambda x, at: x[at] + 1, backend="tile")(torch.ones(3), torch.tensor([7]))
+
+
+def test_an_intermediate_is_freed_at_its_last_use():
+    seen, alive = [], []
+
+    @torch.library.custom_op("backend_test::watch", mutates_args=[])
+    def watch(x: torch.Tensor) -> torch.Tensor:
+        alive.append(sum(storage() is not None for storage in seen))
+        seen.append(weakref.ref(x.untyped_storage()))
+        return x.clone()
+
+    watch.register_fake(torch.empty_like)
+    torch.compile(lambda x: watch(watch(watch(x + 1) + 1) + 1), backend="tile")(torch.ones(3))
+    assert alive == [0, 0, 0]
+
+
+def test_threads_share_a_graph():
+    compiled = torch.compile(lambda x: (x * 2 + 1).relu(), backend="tile", dynamic=True)
+    inputs = [random(size) for size in range(10, 200)]
+    compiled(inputs[0])
+    with ThreadPoolExecutor(4) as pool:
+        for x, y in zip(inputs, pool.map(compiled, inputs), strict=True):
+            assert torch.equal(y, (x * 2 + 1).relu())
+
+
+def test_explain_prints_kernels_and_fallbacks():
+    report = torch_tile.explain(lambda x, w: (x @ w.t()).softmax(-1) * 2 + 1, small(4, 8), w=small(6, 8))
+    assert str(report).splitlines() == [
+        "Compiled graphs: 1",
+        "Tile kernel calls: 2",
+        "    1 x gemm     aten.mm.default",
+        "    1 x mul_add  aten.mul.Tensor, aten.add.Tensor",
+        "Operators left to ATen: 1",
+        "  aten._softmax.default  there is no kernel for this operator",
+        "Views: aten.t.default",
+    ]
+
+
+def test_gpt2(real_device):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(n_layer=2, n_embd=32, n_head=2, vocab_size=101, bos_token_id=0, eos_token_id=0)
+    eager = GPT2LMHeadModel(config).to(real_device).eval()
+    ours = copy.deepcopy(eager)
+    compiled = torch.compile(ours, backend="tile")
+    tokens = torch.randint(101, (2, 9), device=real_device)
+
+    logits = [model(tokens, use_cache=False).logits for model in (compiled, eager)]
+    torch.testing.assert_close(*logits)
+    for each in logits:
+        F.cross_entropy(each.flatten(0, 1), tokens.flatten()).backward()
+    torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (ours, eager)))
+
+    report = torch_tile.explain(compiled, tokens, use_cache=False)
+    assert kernel_names(report).count("gemm") == 9
+    assert not {"aten.mm.default", "aten.addmm.default", "aten.tanh.default"} & report.fallbacks.keys()
