@@ -5,6 +5,7 @@
 
 namespace tile {
 
+void bind_kernels(nanobind::module_& module);
 void bind_runtime(nanobind::module_& module);
 void bind_simulation_error(nanobind::module_& module);
 
