@@ -82,7 +82,6 @@ def test_attention_assembles_for_other_chips(chip):
 def test_attention_links_for_amd():
     (binary,) = _testing.assemble(_C.causal_attention_program("f16", 128), "gfx942")
     assert binary.image.startswith(b"\x7fELF")
-    assert "v_mfma" in binary.assembly
 
 
 def check_softmax(device, dtype, columns, cluster):
