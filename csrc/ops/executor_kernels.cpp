@@ -52,9 +52,9 @@ class Result {
   c10::Device place_;
 };
 
-// The same values, plainly in memory. PyTorch can keep zeros, and a change of sign, as mere flags.
+// The same values, plainly in memory.
 const at::Tensor& materialized(c10::IValue& value) {
-  if (value.toTensor()._is_zerotensor() || value.toTensor().is_neg()) value = value.toTensor().clone();
+  if (is_lazy(value.toTensor())) value = value.toTensor().clone();
   return value.toTensor();
 }
 

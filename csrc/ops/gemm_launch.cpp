@@ -101,14 +101,6 @@ at::Tensor flatten_batch(const at::Tensor& matrices, c10::IntArrayRef batch) {
   return matrices.expand(sizes).flatten(0, -3);
 }
 
-// Lazily negated tensors and PyTorch's storage-free zeros have no values in memory for a kernel to read.
-bool is_lazy(const at::Tensor& tensor) { return tensor.defined() && (tensor.is_neg() || tensor._is_zerotensor()); }
-
-at::Tensor materialized(const at::Tensor& tensor) {
-  if (!is_lazy(tensor)) return tensor;
-  return tensor._is_zerotensor() ? tensor.new_zeros(tensor.sizes()) : tensor.resolve_neg();
-}
-
 struct LaunchKey {
   const Device* device;
   const GemmConfig* forced;
@@ -144,7 +136,8 @@ void reduce_to_gemm_problem(const at::Tensor& out, const at::Tensor& a, const at
   if (out.numel() == 0) return;
   const at::Tensor bias = maybe_bias.value_or(at::Tensor());
   if (is_lazy(a) || is_lazy(b) || is_lazy(bias)) {
-    reduce_to_gemm_problem(out, materialized(a), materialized(b), materialized(bias), activation, run);
+    const auto plain = [](const at::Tensor& tensor) { return is_lazy(tensor) ? tensor.clone() : tensor; };
+    reduce_to_gemm_problem(out, plain(a), plain(b), plain(bias), activation, run);
     return;
   }
   const VectorOperands vectors(a, b);

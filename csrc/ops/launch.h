@@ -28,6 +28,11 @@ at::TensorBase allocate_tensor(c10::IntArrayRef sizes, c10::ScalarType dtype, c1
 // Nothing for a type that kernels cannot hold.
 std::optional<Scalar> scalar_for(c10::ScalarType dtype);
 
+// PyTorch can keep zeros, and a change of sign, as mere flags. A clone has the values plainly in memory.
+inline bool is_lazy(const at::TensorBase& tensor) {
+  return tensor.defined() && (tensor.is_neg() || tensor._is_zerotensor());
+}
+
 // The largest power of two, up to 16, that divides the address.
 inline int64_t alignment_of(const void* address) {
   const auto bits = reinterpret_cast<uintptr_t>(address) | 16U;
