@@ -77,6 +77,11 @@ def test_arguments_are_held_to_the_program(x, n, message):
         _testing.run_program(TWO_KERNELS, [x, torch.zeros(n)], [n, 1.0])
 
 
+def test_more_problems_than_are_remembered():
+    ones = torch.ones(1, 4200)
+    assert all(gemm(ones[:, :k], ones.t()[:k]).item() == k for k in [*range(1, 4201), 1])
+
+
 def test_threads_share_one_compilation(real_device):
     barrier = threading.Barrier(4)
 
@@ -190,17 +195,25 @@ def test_runs_on_the_current_stream():
 
 
 @needs_gpu
-@pytest.mark.parametrize("sizes", [(1024, 1024, 512), (64, 64, 16384), (255, 257, 253)], ids=str)
-def test_graph_capture_of_a_first_call(sizes):
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "out_dtype"),
+    [
+        ((1024, 1024, 512), torch.float16, torch.bfloat16),
+        ((64, 64, 16384), torch.bfloat16, torch.float16),
+        ((255, 257, 253), torch.float16, torch.bfloat16),
+    ],
+    ids=["whole tiles", "split along k", "unaligned"],
+)
+def test_graph_capture_of_a_first_call(sizes, dtype, out_dtype):
     m, n, k = sizes
-    a, b = integers(m, k, dtype=torch.float16, device="cuda"), integers(k, n, dtype=torch.float16, device="cuda")
-    # No other test uses this combination, so it is compiled and loaded during the capture.
+    a, b = integers(m, k, dtype=dtype, device="cuda"), integers(k, n, dtype=dtype, device="cuda")
+    # No other test uses these dtypes together, so the kernels are compiled and loaded during the capture.
     before = _testing.compile_counts()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        out = gemm(a, b, None, "relu", torch.float64)
+        out = gemm(a, b, out_dtype=out_dtype)
     assert _testing.compile_counts() != before
     for _ in range(3):
         a.copy_(integers(m, k))
         graph.replay()
-        assert torch.equal(out, (a.double() @ b.double()).relu())
+        assert torch.equal(out, (a.double() @ b.double()).to(out_dtype))

@@ -240,5 +240,28 @@ TEST_F(Runtime, TensorMapsFollowEachCallsAddresses) {
   }
 }
 
+TEST_F(Runtime, EveryKernelOfAProgramIsAccepted) {
+  // Odd strides, so both operands are first copied into workspaces.
+  const GemmProblem problem = {.m = 255,
+                               .n = 257,
+                               .k = 253,
+                               .a = {Scalar::F16, 0, 253, 1},
+                               .b = {Scalar::F16, 0, 257, 1},
+                               .c = {Scalar::F16, 0, 257, 1}};
+  for (const std::string_view lowering : {"", "sm_80"}) {
+    Device& device = cuda_device(mock_cuda::kHopper, lowering);
+    const GemmProgram gemm = build_gemm(problem, choose_gemm_config(problem, device.target()), device.target());
+    std::set<CUfunction> launched;
+    mock_cuda::on_launch = [&](const CUlaunchConfig& config, CUfunction function, void**) {
+      EXPECT_TRUE(lowering.empty() || config.numAttrs == 0);
+      launched.insert(function);
+      return CUDA_SUCCESS;
+    };
+    const std::array tensors = {address(0x1000), address(0x2000), address(0x3000)};
+    device.compile(gemm.program).bind(gemm.scalars)->run(tensors, caller_);
+    EXPECT_EQ(launched.size(), gemm.program.kernels.size());
+  }
+}
+
 }  // namespace
 }  // namespace tile
