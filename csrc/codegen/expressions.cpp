@@ -12,6 +12,26 @@ bool is_index_arithmetic(const Expr& expr) {
   return !expr->is_data && (expr->type.scalar == Scalar::I32 || expr->type.scalar == Scalar::I64);
 }
 
+struct Shuffle {
+  Exprs sources;  // one or two
+  std::vector<int> order;
+};
+
+// A Concat of slices of two vectors at most. Given piece by piece, LLVM makes several instructions of it.
+std::optional<Shuffle> as_shuffle(const Expr& joined) {
+  Shuffle shuffle;
+  Exprs& sources = shuffle.sources;
+  for (const Expr& part : joined->args) {
+    if (part->op != Op::Slice || part->args[0]->type != joined->type) return std::nullopt;
+    const auto source = std::ranges::find(sources, part->args[0].get(), &Expr::get) - sources.begin();
+    if (source == 2) return std::nullopt;
+    if (source == std::ssize(sources)) sources.push_back(part->args[0]);
+    const auto first = static_cast<int>(source * joined->type.lanes + part->integer);
+    for (int lane = 0; lane < part->type.lanes; ++lane) shuffle.order.push_back(first + lane);
+  }
+  return shuffle;
+}
+
 }  // namespace
 
 std::string math_function_name(Op op, const llvm::Type* type) {
@@ -70,6 +90,11 @@ Value* Emitter::compute(const Expr& expr) {
     case Op::AddressOf: return address_of_element(expr);
     case Op::Slice:
     case Op::Splat: return lanes_of(expr, 0, expr->type.lanes);
+    case Op::Concat:
+      if (const auto shuffle = target_.vendor == Vendor::Host ? as_shuffle(expr) : std::nullopt) {
+        return ir_.CreateShuffleVector(value(shuffle->sources.front()), value(shuffle->sources.back()), shuffle->order);
+      }
+      break;
     default: break;
   }
 
