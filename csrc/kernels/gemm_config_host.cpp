@@ -1,42 +1,82 @@
+// The height of a tile decides its other sizes without regard to m, so one weight meets a dozen kernels at most.
 #include <algorithm>
 #include <array>
 
 #include "kernels/gemm_config.h"
+#include "kernels/gemm_operands.h"
+#include "passes/micro_kernel.h"
+#include "passes/serial_loops.h"
 
 namespace tile {
 namespace {
 
-// Few sizes make few kernels. Tiles of a, b and c at the largest stay within a megabyte of cache.
-constexpr std::array kTileRows = {1, 2, 4, 8, 16, 32, 64, 128, 256};
-constexpr std::array kTileColumns = {16, 64, 128, 256};
-constexpr std::array kTileDepths = {16, 64, 128};
+constexpr std::array kHeights = {1, 2, 4, 8, 16, 32, 64, 96, 128, 256};
+constexpr std::array kWidths = {16, 32, 64, 128, 256, 384, 512, 1024};
+constexpr std::array kDepths = {8, 16, 32, 64, 128, 256, 384, 512, 768, 1024};
 
-// Moving one vector from memory into a tile takes about as long as this many multiply-adds.
-constexpr double kPackingCost = 8;
+// Up to this height, fetching b takes much of the time, and a tile is long in the direction that b lies in memory.
+constexpr int kStreamingHeight = 64;
+constexpr int kWidestStreamAlongK = 128;
+// With these, the three tiles of a block fit in a megabyte of cache.
+constexpr int kWidestTallTile = 384;
+constexpr int kPackedBytes = 192 * 1024;
+// Rounding errors grow with the depth of a tile and with the number of tiles, so a long k rules out the shallow ones.
+constexpr int kDeepestTile = 128;
+constexpr int64_t kLongK = 8192;
 
-// In multiply-adds of whole vectors, on the busiest thread.
-double cost(const GemmConfig& config, const GemmProblem& problem, const Target& target) {
-  const int64_t m = config.swapped ? problem.n : problem.m;
-  const int64_t n = config.swapped ? problem.m : problem.n;
-  const int64_t blocks = problem.batch * ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n);
-  const double step = config.tile_m * config.tile_n + kPackingCost * (config.tile_m + config.tile_n);
-  return static_cast<double>(ceil_div(blocks, target.units)) * step;
+// In multiply-adds: fetching an element of a or b, and adding a tile's sum to an element of c.
+constexpr int64_t kFetchCost = 8;
+constexpr int64_t kUpdateCost = 4;
+constexpr int64_t kDotProductUpdateCost = 64;
+
+// The first of the cheapest sizes up to `limit`.
+template <size_t kCount>
+int cheapest(const std::array<int, kCount>& sizes, int limit, FunctionRef<double(int)> cost) {
+  return *std::ranges::min_element(sizes.begin(), std::ranges::upper_bound(sizes, limit), {}, cost);
+}
+
+// For one element of k, on the busiest thread.
+double cost(const GemmProblem& problem, int64_t m, int64_t height, int64_t width, const Target& target) {
+  const int64_t blocks = problem.batch * ceil_div(m, height) * ceil_div(problem.n, width);
+  return static_cast<double>(ceil_div(blocks, target.units)) *
+         static_cast<double>(height * width + kFetchCost * (height + width));
+}
+
+// Short tiles must keep all threads busy with a single row of them. Tall ones are chosen where there are many rows.
+int width_for(int height, const GemmProblem& problem, const Target& target) {
+  const bool streams = height <= kStreamingHeight;
+  int widest = streams && problem.k <= kLongK ? kWidths.back() : kWidestTallTile;
+  if (streams && is_column_major(problem.b)) widest = kWidestStreamAlongK;
+  const int64_t m = int64_t{height} * (streams ? 1 : target.units);
+  return cheapest(kWidths, widest, [&](int width) { return cost(problem, m, height, width, target); });
+}
+
+int depth_for(int height, int width, const GemmProblem& problem) {
+  const bool b_follows_k = is_column_major(problem.b);
+  const bool takes_dot_products = b_follows_k && height <= serial::kFewRows;
+  int deepest = kPackedBytes / (width * std::max(byte_size(problem.b.scalar), 4));
+  deepest = std::min(deepest, b_follows_k && height <= kStreamingHeight ? 2 * kDeepestTile : kDeepestTile);
+  if (takes_dot_products) deepest = kDepths.back();
+  const int64_t update = takes_dot_products ? kDotProductUpdateCost : kUpdateCost;
+  return cheapest(kDepths, deepest,
+                  [&](int depth) { return static_cast<double>(ceil_div(problem.k, depth) * (depth + update)); });
 }
 
 }  // namespace
 
 GemmConfig choose_host_gemm_config(const GemmProblem& problem, const Target& target) {
-  GemmConfig config{.stages = 1, .threads = 1};
-  config.tile_k = *std::ranges::lower_bound(kTileDepths, std::min<int64_t>(problem.k, kTileDepths.back()));
-  GemmConfig best = config;
-  for (const int rows : kTileRows) {
-    for (const int columns : kTileColumns) {
-      config.tile_m = rows;
-      config.tile_n = columns;
-      if (cost(config, problem, target) < cost(best, problem, target)) best = config;
-    }
-  }
-  return best;
+  // Lanes lie along n, and too few columns would leave most of them idle.
+  const bool swapped = problem.n < std::min(problem.m, serial::lanes_of(problem.a.scalar, target));
+  const GemmProblem p = swapped ? transposed(problem) : problem;
+  const int height = cheapest(kHeights, kHeights.back(),
+                              [&](int rows) { return cost(p, p.m, rows, width_for(rows, p, target), target); });
+  const int width = width_for(height, p, target);
+  return {.tile_m = height,
+          .tile_n = width,
+          .tile_k = depth_for(height, width, p),
+          .stages = 1,
+          .threads = 1,
+          .swapped = swapped};
 }
 
 }  // namespace tile

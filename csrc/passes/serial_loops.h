@@ -23,4 +23,9 @@ Shape widths_along(size_t rank, int dim, int64_t lanes);
 // `point`, moved by `distance` along `dim`.
 Exprs moved(Exprs point, int dim, const Expr& distance);
 
+// Vector i of the result holds lane i of each of `rows`, which are as many as they have lanes.
+Exprs transposed(Builder& b, Exprs rows);
+// Lane i of the result is the sum of all lanes of rows[i], for the same.
+Expr row_sums(Builder& b, Exprs rows);
+
 }  // namespace tile::serial

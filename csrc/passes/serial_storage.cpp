@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "passes/memory_access.h"
 #include "passes/micro_kernel.h"
 #include "passes/serial_loops.h"
 
@@ -35,12 +36,18 @@ Storage::Storage(const Block& body, const Target& target) {
 
   // A buffer keeps its first place, so those that are read as vectors choose first.
   for (const Gemm* gemm : products) {
-    const int64_t width = choose_patch(*gemm, target).columns();
+    const Buffer& a = gemm->a.buffer;
     const Buffer& b = gemm->b.buffer;
-    place(b, panels(b, b->rank() - (gemm->transpose_b ? 2 : 1), width), true);
+    if (takes_dot_products(*gemm)) {
+      const int along_k = a->rank() - (gemm->transpose_a ? 2 : 1);
+      place(a, panels(a, along_k, a->constant_shape()[along_k]), true);
+      continue;
+    }
+    const int64_t width = choose_patch(*gemm, target).columns();
+    if (b->scope != Scope::Global) place(b, panels(b, b->rank() - (gemm->transpose_b ? 2 : 1), width), true);
     place(gemm->c, panels(gemm->c, 1, width), false);
   }
-  // Any order suits a, so it keeps the one it is loaded in.
+  // Otherwise any order suits a, so it keeps the one it is loaded in.
   for (const Gemm* gemm : products) {
     const Buffer& a = gemm->a.buffer;
     int dim = a->rank() - 1;
@@ -76,17 +83,17 @@ const Buffer& Storage::home(const Buffer& buffer) const {
 }
 
 int Storage::contiguous_dim(const Buffer& buffer) const {
-  if (buffer->scope == Scope::Local) return buffer->rank() - 1;
-  if (buffer->scope != Scope::Global) return home(buffer)->layout->run(Axis::Offset).dim;
-  int dim = buffer->rank() - 1;
-  while (dim >= 0 && (!is_constant(buffer->strides[dim], 1) || is_constant(buffer->shape[dim], 1))) --dim;
-  return dim;
+  std::vector<int> dims;
+  for (int dim = 0; dim < buffer->rank(); ++dim) {
+    if (!is_constant(buffer->shape[dim], 1)) dims.push_back(dim);
+  }
+  return tile::contiguous_dim(home(buffer), dims).value_or(-1);
 }
 
 int Storage::contiguous_dim(const Region& region) const {
   const std::vector<int> dims = region.spanned_dims();
-  const auto found = std::ranges::find(dims, contiguous_dim(region.buffer));
-  return found == dims.end() ? -1 : static_cast<int>(found - dims.begin());
+  const std::optional<int> dim = tile::contiguous_dim(home(region.buffer), dims);
+  return dim ? static_cast<int>(std::ranges::find(dims, *dim) - dims.begin()) : -1;
 }
 
 void Storage::redirect(Block& body) const {

@@ -1,7 +1,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "ir/dependence.h"
 #include "ir/operations.h"
+#include "passes/memory_access.h"
 #include "passes/micro_kernel.h"
 #include "passes/passes.h"
 #include "passes/serial_loops.h"
@@ -39,14 +41,18 @@ void refuse_gpu_features(const Kernel& kernel, const Target& target) {
   });
 }
 
-// Whether the points of a parallel loop can run as the lanes of a vector. They cannot share a local buffer.
-bool runs_in_lanes(const Block& body) {
+// Whether the points of a parallel loop can run as the lanes of a vector. They cannot share a local buffer, and their
+// loops must keep in step.
+bool runs_in_lanes(const Parallel& points) {
+  const Dependence varies(points.body, [&](const Expr& node) {
+    return node->op == Op::Load || std::ranges::count(points.variables, node.get(), &Expr::get) != 0;
+  });
   bool possible = true;
-  walk(body, [&](const Stmt& stmt) {
-    const auto* store = stmt.as<Store>();
-    if (stmt.as<For>() != nullptr || (store != nullptr && store->buffer->scope == Scope::Local)) possible = false;
+  walk(points.body, [&](const Stmt& stmt) {
+    if (const auto* store = stmt.as<Store>()) possible &= store->buffer->scope != Scope::Local;
+    if (const auto* loop = stmt.as<For>()) possible &= loop->kind != LoopKind::Vectorized && !varies.of(stmt);
     for_each_expr(stmt, [&](const Expr& expr) {
-      if (contains(expr, [](const Expr& node) { return node->type.lanes != 1; })) possible = false;
+      possible &= !contains(expr, [](const Expr& node) { return node->type.lanes != 1; });
     });
   });
   return possible;
@@ -63,6 +69,7 @@ void predicate(Builder& b, Block block, const Expr& mask) {
   for (Stmt& stmt : block) {
     if (!is_constant(mask, 1)) for_each_expr(stmt, [&](Expr& expr) { expr = transform(expr, mask_load); });
     if (auto* store = stmt.as<Store>()) store->mask = store->mask && mask;
+    if (auto* loop = stmt.as<For>()) loop->body = b.nested([&] { predicate(b, loop->body, mask); });
     if (auto* branch = stmt.as<If>()) {
       const Expr taken = b.let("taken", branch->condition);
       predicate(b, instantiate(branch->then, {}, {}), mask && taken);
@@ -73,21 +80,36 @@ void predicate(Builder& b, Block block, const Expr& mask) {
   }
 }
 
-// Transposes a square of vectors by swapping blocks across the diagonal, ever smaller. Each step is one shuffle.
-Exprs transposed(Builder& b, Exprs rows) {
-  const int size = static_cast<int>(rows.size());
-  for (int block = size / 2; block >= 1; block /= 2) {
-    for (int upper = 0; upper < size; ++upper) {
-      if ((upper & block) != 0) continue;
-      std::array<Exprs, 2> parts;
-      for (int lane = 0; lane < size; lane += block) {
-        for (const int row : {upper, upper + block}) parts[lane / block % 2].push_back(slice(rows[row], lane, block));
-      }
-      rows[upper] = b.let("swapped", concat(parts[0]));
-      rows[upper + block] = b.let("swapped", concat(parts[1]));
-    }
+// Packing b pays only if it is then read several times. Where few rows multiply it, the copy goes and the product
+// reads global memory.
+void read_operands_in_place(Block& block, const Block& kernel_body) {
+  for (Stmt& stmt : block) {
+    for (Block* child : children(stmt)) read_operands_in_place(*child, kernel_body);
   }
-  return rows;
+  for (auto stmt = block.begin(); stmt != block.end(); ++stmt) {
+    auto* gemm = stmt->as<Gemm>();
+    if (gemm == nullptr || gemm->c->constant_shape()[0] > serial::kFewRows || !gemm->b.is_whole()) continue;
+    const Buffer tile = gemm->b.buffer;
+    const auto filler = std::find_if(block.begin(), stmt, [&](const Stmt& other) { return touches(other, tile); });
+    const Copy* copy = filler == stmt ? nullptr : filler->as<Copy>();
+    if (copy == nullptr || copy->destination.buffer != tile || !copy->destination.is_whole() ||
+        std::ranges::count(accesses(kernel_body), tile, &Access::buffer) != 2) {
+      continue;
+    }
+    const Region& source = copy->source;
+    const int last = source.buffer->rank() - 1;
+    const bool is_fixed = source.buffer->scope == Scope::Global && !writes(kernel_body, source.buffer) &&
+                          own_accesses(*filler).size() == 2;
+    const std::vector<int> matrix = {last - 1, last};
+    if (!is_fixed || source.buffer->scalar != tile->scalar || source.spanned_dims() != matrix ||
+        !contiguous_dim(source.buffer, matrix)) {
+      continue;
+    }
+    gemm->b = source;
+    const auto position = stmt - block.begin();
+    block.erase(filler);
+    stmt = block.begin() + position - 1;
+  }
 }
 
 class Serializer {
@@ -148,7 +170,7 @@ class Serializer {
   void lower(Builder& b, const Parallel& loop) const {
     int64_t lanes = 1;
     Block body = loop.body;
-    if (runs_in_lanes(body)) {
+    if (runs_in_lanes(loop)) {
       lanes = lanes_of(Scalar::F32, target_);
       for (const Buffer& buffer : buffers_in(body)) lanes = std::min(lanes, lanes_of(buffer->scalar, target_));
       body = b.nested([&] { predicate(b, loop.body, true); });
@@ -206,7 +228,7 @@ class Serializer {
         });
         rows.push_back(b.let("row", load(held, {0}, true, static_cast<int>(lanes))));
       }
-      rows = transposed(b, rows);
+      rows = serial::transposed(b, rows);
       for (int64_t row = 0; row < lanes; ++row) {
         const Buffer held = row_buffer();
         b.store(held, {0}, rows[row]);
@@ -279,6 +301,7 @@ class Serializer {
 
 void serialize_tiles(Kernel& kernel, const Target& target) {
   refuse_gpu_features(kernel, target);
+  read_operands_in_place(kernel.body, kernel.body);
   Serializer(kernel.body, target).run(kernel.body);
   kernel.threads = 1;
 }

@@ -123,6 +123,32 @@ TEST_P(SerializeTiles, ProductsOfEveryOrientation) {
   }
 }
 
+TEST_P(SerializeTiles, ProductsOfFewRows) {
+  for (const bool a_by_columns : {false, true}) {
+    check_product<float>(7, 37, 21, "f32", "f32", a_by_columns, false);
+    check_product<float>(7, 24, 37, "f32", "f32", a_by_columns, true);
+  }
+  check_product<float>(1, 8, 3, "f32", "f32", false, true);
+}
+
+TEST_P(SerializeTiles, FewRowsReadGlobalMemoryUnlessItChanges) {
+  const auto packs = [](const std::string& between) {
+    const Program program = serialized(R"(
+        tensor x: f32[32, 32]
+        kernel "k" {
+          shared a: f32[2, 32]
+          shared b: f32[32, 32]
+          fragment c: f32[2, 32]
+          copy x -> b
+          )" + between + "\ngemm a, b -> c }");
+    const std::vector<Buffer> buffers = buffers_in(program.kernels[0].body);
+    return std::ranges::count(buffers, "b", &BufferNode::name) != 0;
+  };
+  EXPECT_FALSE(packs("copy x[0 +: 2, 0 +: 32] -> a"));
+  EXPECT_TRUE(packs("x[0, 0] = 1.0"));
+  EXPECT_TRUE(packs("b[0, 0] = 1.0"));
+}
+
 TEST_P(SerializeTiles, ProductsOfEveryType) {
   check_product<double>(9, 24, 8, "f64", "f64", false, true);
   check_product<float>(8, 32, 16, "f32", "bf16", true, true);
@@ -273,12 +299,18 @@ TEST_P(SerializeTiles, ParallelLoopsMayBranchAndLoop) {
           for j = 0 to 35 + i { total[0] = total[0] + x[i, j] }
           z[i] = total[0]
         }
+        parallel (i, j) over [3, 37] {
+          if j == 36 {
+            for round = 0 to 3 { y[i, j] = y[i, j] + 1.0 }
+          }
+        }
       })",
       {x.data(), y.data(), z.data()});
   const Floats before = numbers(3 * 37, 6);
   for (int i = 0; i < 3 * 37; ++i) {
     EXPECT_EQ(x[i], std::abs(before[i]));
-    EXPECT_EQ(y[i], before[i] < 0 || i % 37 % 3 == i / 37 ? 99 : before[i] + static_cast<float>(i % 37));
+    const float branched = before[i] < 0 || i % 37 % 3 == i / 37 ? 99 : before[i] + static_cast<float>(i % 37);
+    EXPECT_EQ(y[i], branched + (i % 37 == 36 ? 3.0F : 0.0F));
   }
   for (int i = 0; i < 3; ++i) EXPECT_EQ(z[i], std::accumulate(&x[37 * i], &x[37 * i] + 35 + i, 0.0F));
 }
