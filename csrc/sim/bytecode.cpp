@@ -7,9 +7,12 @@
 #include "ir/bounds.h"
 #include "ir/operations.h"
 #include "ir/walk.h"
+#include "sim/simulator.h"
 
 namespace tile::sim {
 namespace {
+
+constexpr int64_t kMaxLocalBytes = 512 << 10;
 
 // The integer type that a Word extends in the same way.
 Scalar storage_of(Scalar scalar) {
@@ -33,6 +36,10 @@ class Assembler {
     for (const auto& [variable, value] : scalars) variables_[variable] = {{constant(value)}, {}};
     for (const Buffer& buffer : buffers_in(kernel.body)) {
       if (buffer->scope != Scope::Local) continue;
+      if (buffer->bytes() > kMaxLocalBytes) {
+        throw SimulationError(format("in kernel {}: local buffer {} takes {} bytes, and a thread has at most {}",
+                                     kernel.name, buffer->name, buffer->bytes(), kMaxLocalBytes));
+      }
       const auto count = static_cast<int>(buffer->bytes() / byte_size(buffer->scalar));
       locals_[buffer.get()] = code_.locals.emplace_back(Local{buffer.get(), code_.end_of_locals, count});
       code_.end_of_locals += count;

@@ -121,7 +121,7 @@ int64_t Cluster::shared_offset(const Wave& wave, const Operand& address, int lan
 }
 
 GlobalArray& Cluster::global_array(const Wave& wave, const Operand& address, int lane) const {
-  if (address.buffer != nullptr) return launch_.array(address.buffer);
+  if (address.buffer != nullptr && address.buffer->scope == Scope::Global) return launch_.array(address.buffer);
   const int64_t value = integer(wave, address, lane);
   for (GlobalArray& array : launch_.arrays) {
     if (value >= array.address() && value < array.address() + array.bytes) return array;

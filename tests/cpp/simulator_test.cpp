@@ -511,6 +511,7 @@ TEST(SimulatorLaunches, TheTargetsLimitsApply) {
   EXPECT_THAT(kReversal.with("shared_bytes 1024", "shared_bytes 70000").fault("gfx942"),
               HasSubstr("a block needs 70000 bytes of shared memory, and gfx942 has 65536"));
   EXPECT_THAT(kReversal.with("threads 128", "threads 2048").fault(), HasSubstr("2048 threads, and sm_90a allows 1024"));
+  EXPECT_THAT(kPeers.with("r: i32[1]", "r: i32[1000000]").fault(), HasSubstr("local buffer r takes 4000000 bytes"));
   EXPECT_EQ(kReversal.with("threads 128", "grid [0] threads 128").with("s[t] = t", "s[t + 1] = t").fault(), "");
 }
 
