@@ -122,6 +122,17 @@ def test_lazy_zeros_and_signs_are_read_correctly():
         torch.testing.assert_close(torch.compile(fn, backend="tile")(lazy, x), fn(lazy.clone(), x))
 
 
+def test_weights_mapped_from_a_file_may_start_at_any_byte():
+    def fn(x, w):
+        return torch.addmm(w[0], x, w), w @ x, w * x
+
+    def make_args():
+        w = torch.frombuffer(bytearray(4 * 40 * 40 + 1), dtype=torch.float32, offset=1).view(40, 40)
+        return small(40, 40), w.copy_(small(40, 40))
+
+    check_fused(fn, make_args)
+
+
 def test_training(real_device):
     def fn(x, w, bias):
         hidden = checkpoint(lambda h: F.silu(h).tanh(), F.linear(x, w, bias), use_reentrant=False)

@@ -113,7 +113,7 @@ Value* Emitter::pointer_to(const Buffer& buffer, Value* index) {
 }
 
 llvm::Align Emitter::alignment_of(Type type) const {
-  if (target_.vendor == Vendor::Host) return llvm::Align(byte_size(type.scalar));
+  if (target_.vendor == Vendor::Host) return llvm::Align(target_.element_alignment(type.scalar));
   return llvm::commonAlignment(llvm::Align(kWidestGpuAccess), type.bytes());
 }
 

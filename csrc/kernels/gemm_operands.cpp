@@ -75,7 +75,8 @@ Buffer OperandBuilder::tensor(const std::string& name, const Matrices& matrices,
     const bool is_unit = dim == inner && steps[dim] == 1;
     strides.push_back(is_unit ? Expr(1) : arguments_.stride(format("{}_stride{}", name, dim), steps[dim], unit));
   }
-  return global_buffer(name, matrices.scalar, shape, strides, aligned ? kAlignment : byte_size(matrices.scalar));
+  return global_buffer(name, matrices.scalar, shape, strides,
+                       aligned ? kAlignment : target_.element_alignment(matrices.scalar));
 }
 
 Buffer OperandBuilder::bias(const Matrices& matrices, int64_t rows, int64_t columns) {
@@ -88,7 +89,7 @@ Buffer OperandBuilder::bias(const Matrices& matrices, int64_t rows, int64_t colu
   const Expr size = arguments_.size("bias_size", length, 1, aligned ? unit : 1);
   return global_buffer("bias", matrices.scalar, {1, is_row ? 1 : size, is_row ? size : 1},
                        {0, matrices.row_stride, matrices.column_stride},
-                       aligned ? kAlignment : byte_size(matrices.scalar));
+                       aligned ? kAlignment : target_.element_alignment(matrices.scalar));
 }
 
 Buffer OperandBuilder::readable(const Buffer& tensor, const Matrices& matrices, int64_t rows, int64_t columns) {

@@ -95,7 +95,7 @@ struct Operand {
 };
 
 Operand declare_operand(const std::string& name, const PointwiseVariant::Tensor& tensor, const Exprs& sizes, int lanes,
-                        Program& program) {
+                        const Target& target, Program& program) {
   const int64_t run = tensor.strides.back() == Stride::One ? lanes : 1;
   Operand operand;
   Exprs shape;
@@ -116,7 +116,8 @@ Operand declare_operand(const std::string& name, const PointwiseVariant::Tensor&
     shape = {1};
     strides = {constant(Scalar::I64, 1)};
   }
-  const int64_t alignment = std::min<int64_t>(16, run * byte_size(tensor.scalar));
+  const int64_t alignment =
+      run == 1 ? target.element_alignment(tensor.scalar) : std::min<int64_t>(16, run * byte_size(tensor.scalar));
   operand.buffer = global_buffer(name, tensor.scalar, shape, strides, alignment);
   program.tensors.push_back(operand.buffer);
   return operand;
@@ -180,7 +181,7 @@ Program build_pointwise(const std::string& name, const PointwiseVariant& variant
     const bool is_input = std::ssize(inputs) < variant.inputs;
     std::vector<Operand>& operands = is_input ? inputs : outputs;
     const std::string operand_name = format("{}{}", is_input ? "in" : "out", operands.size());
-    operands.push_back(declare_operand(operand_name, tensor, sizes, variant.lanes, program));
+    operands.push_back(declare_operand(operand_name, tensor, sizes, variant.lanes, target, program));
   }
   program.scalars.insert(program.scalars.end(), body_scalars.begin(), body_scalars.end());
 

@@ -61,6 +61,8 @@ struct Target {
 
   // A block is one thread, and tiles live in memory.
   bool is_sequential() const { return max_threads == 1; }
+  // What any element's address must be a multiple of. A mapped file of weights may put them at any byte of the host's.
+  int64_t element_alignment(Scalar scalar) const { return vendor == Vendor::Host ? 1 : byte_size(scalar); }
   // Shared memory for each of `blocks` blocks on one unit.
   int64_t shared_budget(int blocks) const;
   // Registers for each thread of `blocks` such blocks on one unit.
