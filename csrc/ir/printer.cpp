@@ -15,7 +15,8 @@ namespace {
 constexpr int kRepeatedNodes = 12;
 
 bool fits_in(const Expr& expr, int& nodes) {
-  return --nodes >= 0 && std::ranges::all_of(expr->args, [&](const Expr& arg) { return fits_in(arg, nodes); });
+  --nodes;
+  return nodes >= 0 && std::ranges::all_of(expr->args, [&](const Expr& arg) { return fits_in(arg, nodes); });
 }
 
 bool is_small(const Expr& expr) {

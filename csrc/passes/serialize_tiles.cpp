@@ -80,32 +80,33 @@ void predicate(Builder& b, Block block, const Expr& mask) {
   }
 }
 
-// Packing b pays only if it is then read several times. Where few rows multiply it, the copy goes and the product
-// reads global memory.
+// Whether the source of a copy is a matrix that reads the same at any later time, and can be read as vectors.
+bool can_stand_in(const Copy& copy, const Block& kernel_body) {
+  const Buffer& source = copy.source.buffer;
+  const std::vector<int> matrix = {source->rank() - 2, source->rank() - 1};
+  const auto reads_memory = [](const Expr& origin) {
+    return contains(origin, [](const Expr& node) { return node->op == Op::Load; });
+  };
+  return source->scope == Scope::Global && source->scalar == copy.destination.buffer->scalar &&
+         copy.destination.is_whole() && copy.source.spanned_dims() == matrix && contiguous_dim(source, matrix) &&
+         std::ranges::none_of(copy.source.origin, reads_memory) && !writes(kernel_body, source);
+}
+
+// Packing b pays only if it is then read several times. Where few rows multiply it and nothing else uses it, the copy
+// goes and the product reads global memory.
 void read_operands_in_place(Block& block, const Block& kernel_body) {
-  for (Stmt& stmt : block) {
-    for (Block* child : children(stmt)) read_operands_in_place(*child, kernel_body);
-  }
   for (auto stmt = block.begin(); stmt != block.end(); ++stmt) {
+    for (Block* child : children(*stmt)) read_operands_in_place(*child, kernel_body);
     auto* gemm = stmt->as<Gemm>();
     if (gemm == nullptr || gemm->c->constant_shape()[0] > serial::kFewRows || !gemm->b.is_whole()) continue;
     const Buffer tile = gemm->b.buffer;
     const auto filler = std::find_if(block.begin(), stmt, [&](const Stmt& other) { return touches(other, tile); });
-    const Copy* copy = filler == stmt ? nullptr : filler->as<Copy>();
-    if (copy == nullptr || copy->destination.buffer != tile || !copy->destination.is_whole() ||
+    const Copy* copy = filler->as<Copy>();
+    if (copy == nullptr || copy->destination.buffer != tile || tile->rank() != 2 || !can_stand_in(*copy, kernel_body) ||
         std::ranges::count(accesses(kernel_body), tile, &Access::buffer) != 2) {
       continue;
     }
-    const Region& source = copy->source;
-    const int last = source.buffer->rank() - 1;
-    const bool is_fixed = source.buffer->scope == Scope::Global && !writes(kernel_body, source.buffer) &&
-                          own_accesses(*filler).size() == 2;
-    const std::vector<int> matrix = {last - 1, last};
-    if (!is_fixed || source.buffer->scalar != tile->scalar || source.spanned_dims() != matrix ||
-        !contiguous_dim(source.buffer, matrix)) {
-      continue;
-    }
-    gemm->b = source;
+    gemm->b = copy->source;
     const auto position = stmt - block.begin();
     block.erase(filler);
     stmt = block.begin() + position - 1;

@@ -48,14 +48,14 @@ class SerializeTiles : public testing::TestWithParam<int> {
   }
 
   // Runs one block of a program without scalars.
-  static void run(const std::string& text, const std::vector<void*>& tensors) {
+  static void run(const std::string& text, std::vector<void*> tensors) {
     serialized(text);
     const Program lowered = lower(parse_program(text), target());
     const Kernel& kernel = lowered.kernels[0];
     std::vector<void*> arguments;
     for (const Buffer& pointer : kernel.pointers) {
       const auto position = std::ranges::find(lowered.tensors, pointer) - lowered.tensors.begin();
-      arguments.push_back(const_cast<void**>(&tensors[position]));
+      arguments.push_back(static_cast<void*>(&tensors[position]));
     }
     // Every byte is set, so that floats which nobody wrote are NaN.
     struct alignas(1024) Page {
@@ -335,7 +335,7 @@ TEST_P(SerializeTiles, ElementwiseLoopsBecomeWholeVectors) {
 }
 
 TEST_P(SerializeTiles, RefusesWhatNeedsThreads) {
-  const auto serializing = [](std::string rest) { return [=] { serialized("kernel \"k\" " + rest); }; };
+  const auto serializing = [](const std::string& rest) { return [=] { serialized("kernel \"k\" " + rest); }; };
   const auto refusal = [](const std::string& start) {
     return ThrowsMessage<Error>(testing::AllOf(testing::StartsWith(start), HasSubstr("a block is a single thread")));
   };

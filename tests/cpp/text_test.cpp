@@ -200,7 +200,7 @@ TEST(Text, SharedSubexpressionsArePrintedOnce) {
 }
 
 TEST(Text, ErrorsGiveLineAndColumn) {
-  const auto parsing = [](std::string body) {
+  const auto parsing = [](const std::string& body) {
     return [=] { parse_program("tensor x: f32[8]\nkernel \"k\" {\n" + body + "\n}\n", "k.tile"); };
   };
   EXPECT_THAT(parsing("  x[i] = 1.0"), fails_with("k.tile:3:5: no variable 'i' is in scope"));
@@ -219,7 +219,7 @@ TEST(Text, ErrorsGiveLineAndColumn) {
 }
 
 TEST(Text, DepthIsLimited) {
-  const auto parsing = [](std::string start, std::string piece) {
+  const auto parsing = [](std::string start, const std::string& piece) {
     for (int i = 0; i < 20000; ++i) start += piece;
     return [=] { parse_program("kernel \"k\" {\n" + start); };
   };

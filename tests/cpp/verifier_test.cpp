@@ -127,9 +127,11 @@ TEST(Verifier, AsynchronousProductsAreAwaited) {
             "k.py:11: c is used while an asynchronous gemm may still be writing it. Wait for c first");
   EXPECT_EQ(verdict("for i = 0 to n {" + into_c + "}\ngemm_wait on c\n" + read_c), "legal");
   EXPECT_EQ(verdict(into_c + into_d + "gemm_wait on d\n" + read_c), "legal");
-  for (const std::string& body : {into_d + into_c + "gemm_wait on d\n" + read_c, into_c + "gemm_wait\n" + read_c,
-                                  into_c + "if n < 3 { gemm_wait on c }\n" + read_c,
-                                  "for i = 0 to n {" + read_c + into_c + "}", into_c + "gemm c, c -> d"}) {
+  const std::vector<std::string> too_early = {into_d + into_c + "gemm_wait on d\n" + read_c,
+                                              into_c + "gemm_wait\n" + read_c,
+                                              into_c + "if n < 3 { gemm_wait on c }\n" + read_c,
+                                              "for i = 0 to n {" + read_c + into_c + "}", into_c + "gemm c, c -> d"};
+  for (const std::string& body : too_early) {
     EXPECT_THAT(verdict(body), HasSubstr("Wait for c first")) << body;
   }
 }
