@@ -16,10 +16,10 @@ class BuildWithCMake(build_ext):
         subprocess.run([ROOT / "scripts/build", "libraries"], check=True, env={**os.environ, "PYTHON": sys.executable})
         if self.editable_mode:
             return
-        module = Path(self.get_ext_fullpath("torch_tile._C"))
-        module.parent.mkdir(parents=True, exist_ok=True)
-        for name in (module.name, "libtile_core.so", "libtile_ops.so"):
-            subprocess.run(["strip", "-o", module.with_name(name), ROOT / "torch_tile" / name], check=True)
+        package = Path(self.build_lib, "torch_tile")
+        package.mkdir(parents=True, exist_ok=True)
+        for library in ROOT.glob("torch_tile/*.so"):
+            subprocess.run(["strip", "-o", package / library.name, library], check=True)
 
 
 setup(
