@@ -78,7 +78,7 @@ std::optional<Strips> choose_strips(const Parallel& loop, int64_t element_bytes,
     const std::optional<Layout> layout = loop.layout->corner({loop.extents[0], width});
     const int64_t count = loop.extents[1] / width;
     const int64_t buffers = std::min(count, spare_bytes / (loop.extents[0] * width * element_bytes));
-    if (!layout || buffers == 0) continue;
+    if (!layout || buffers < 1) continue;
     const Strips strips{*layout, count, buffers};
     if (!best || merit(strips) > merit(*best)) best = strips;
   }
