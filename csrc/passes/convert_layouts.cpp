@@ -80,7 +80,7 @@ void convert_reduction(Builder& b, Stmt stmt, const Team& team) {
   const Reduce asked = reduce;
 
   const Layout& source = *asked.source->layout;
-  const ReductionPlan plan(source, asked.dim, team);
+  const ReductionPlan plan(asked, team);
   const Layout natural = source.select(plan.kept_dims);
   if (plan.needs_scratch()) {
     Shape shape = {plan.part_count()};

@@ -120,7 +120,7 @@ class Inference {
       changed = false;
       for (const Reduce* reduce : reductions_) {
         if (const std::optional<Layout> source = layout_of(reduce->source)) {
-          changed |= claim(reduce->destination, source->select(dims_without(reduce->dim, source->rank())));
+          changed |= claim(reduce->destination, source->select(result_dims(*reduce)));
         }
       }
       for (const Loop& loop : loops_) {

@@ -26,7 +26,7 @@ class ReduceLowering {
         reduce_(reduce),
         source_(*reduce.source->layout),
         result_(*reduce.destination->layout),
-        plan_(source_, reduce.dim, context.team),
+        plan_(reduce, context.team),
         count_(result_.size(Axis::Register)),
         totals_(local_buffer("total", reduce.source->scalar, {count_})),
         incoming_(local_buffer("incoming", reduce.source->scalar)) {}

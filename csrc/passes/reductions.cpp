@@ -2,13 +2,13 @@
 
 namespace tile {
 
-ReductionPlan::ReductionPlan(const Layout& source, int dim, const Team& team)
-    : kept_dims(dims_without(dim, source.rank())) {
+ReductionPlan::ReductionPlan(const Reduce& reduce, const Team& team) : kept_dims(result_dims(reduce)) {
+  const Layout& source = *reduce.source->layout;
   int64_t weight = 1;
   for (const Digit& digit : source.digits(Axis::Thread)) {
     Part part{weight, digit.extent};
     weight *= digit.extent;
-    if (digit.dim != dim) continue;
+    if (digit.dim != reduce.dim) continue;
     while (team.has_whole_waves() && is_power_of_two(part.weight) && part.weight < team.wave_size &&
            part.extent % 2 == 0) {
       shuffle_masks.push_back(part.weight);
@@ -16,7 +16,7 @@ ReductionPlan::ReductionPlan(const Layout& source, int dim, const Team& team)
     }
     if (part.extent > 1) parts.push_back(part);
   }
-  for (const Digit& digit : source.digits(Axis::Block)) blocks *= digit.dim == dim ? digit.extent : 1;
+  for (const Digit& digit : source.digits(Axis::Block)) blocks *= digit.dim == reduce.dim ? digit.extent : 1;
 }
 
 int64_t ReductionPlan::part_count() const {
@@ -25,10 +25,13 @@ int64_t ReductionPlan::part_count() const {
   return count;
 }
 
-std::vector<int> dims_without(int dim, int rank) {
+std::vector<int> result_dims(const Reduce& reduce) {
+  const int rank = reduce.source->rank();
+  // A single result may be a fragment of one element.
+  if (reduce.destination->rank() == rank) return {Digit::kReplica};
   std::vector<int> dims;
   for (int kept = 0; kept < rank; ++kept) {
-    if (kept != dim) dims.push_back(kept);
+    if (kept != reduce.dim) dims.push_back(kept);
   }
   return dims;
 }

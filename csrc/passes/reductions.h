@@ -19,13 +19,13 @@ struct ReductionPlan {
   std::vector<Part> parts;             // threads that meet in shared memory
   int64_t blocks = 1;                  // blocks of the cluster that read each other's
 
-  ReductionPlan(const Layout& source, int dim, const Team& team);
+  ReductionPlan(const Reduce& reduce, const Team& team);
 
   int64_t part_count() const;
   bool needs_scratch() const { return !parts.empty() || blocks > 1; }
 };
 
-// The dimensions of a reduction's source that its result keeps.
-std::vector<int> dims_without(int dim, int rank);
+// The source's dimension behind each of the destination's, as Layout::select takes them.
+std::vector<int> result_dims(const Reduce& reduce);
 
 }  // namespace tile
