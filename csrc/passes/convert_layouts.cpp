@@ -9,6 +9,15 @@
 namespace tile {
 namespace {
 
+// Copies between a fragment and shared memory of its shape, in the fragment's layout.
+Stmt laid_out_copy(const Buffer& source, const Buffer& destination, Location where) {
+  Builder b(where);
+  b.parallel(source->constant_shape(), [&](const Exprs& at) { b.store(destination, at, load(source, at)); });
+  Stmt loop = std::move(b.finish().front());
+  loop.as<Parallel>()->layout = (source->scope == Scope::Fragment ? source : destination)->layout;
+  return loop;
+}
+
 // Copies a fragment to shared memory, where any thread can reach it.
 Buffer spill(Builder& b, const Buffer& fragment, Location where) {
   const std::vector<Digit> blocks = fragment->layout->digits(Axis::Block);

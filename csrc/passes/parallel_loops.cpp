@@ -120,13 +120,6 @@ Stmt copy_loop(const Copy& copy, Location where) {
   return std::move(b.finish().front());
 }
 
-Stmt laid_out_copy(const Region& source, const Region& destination, Location where) {
-  const Region& fragment = source.buffer->scope == Scope::Fragment ? source : destination;
-  Stmt stmt = copy_loop({source, destination}, where);
-  stmt.as<Parallel>()->layout = fragment.buffer->layout->select(fragment.spanned_dims());
-  return stmt;
-}
-
 Buffer shared_tile(std::string name, Scalar scalar, const Shape& shape, int contiguous_dim) {
   const std::vector<int> order = order_from(contiguous_dim, static_cast<int>(shape.size()));
   return with_layout(shared_buffer(std::move(name), scalar, shape), swizzled_slabs(shape, order, byte_size(scalar)));

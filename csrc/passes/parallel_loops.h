@@ -33,8 +33,6 @@ Layout coalesced_layout(const Parallel& loop, const Team& team, int blocks, cons
 
 // A loop that does what the copy does, with no layout yet.
 Stmt copy_loop(const Copy& copy, Location where);
-// The same between a whole fragment and a region, in the fragment's layout.
-Stmt laid_out_copy(const Region& source, const Region& destination, Location where);
 
 // Shared memory to hold a tile.
 Buffer shared_tile(std::string name, Scalar scalar, const Shape& shape, int contiguous_dim);
