@@ -18,15 +18,20 @@ void select_bulk_stores(Kernel& kernel, const Target& target) {
   if (!target.bulk_copy) return;
   // The engine's writes are not ordered with ordinary accesses, so a buffer gets them only if it has no others.
   std::unordered_set<Buffer> ordinary;
+  // A stage is refilled once its readers have passed, which says nothing of the engine's reads.
+  std::unordered_set<Buffer> staged;
   walk(kernel.body, [&](Stmt& stmt) {
+    const auto* copy = stmt.as<Copy>();
+    if (copy != nullptr && copy->mode != CopyMode::Blocking) staged.insert(copy->destination.buffer);
     const bool candidate = is_bulk_store_candidate(stmt);
     for (const Access& access : own_accesses(stmt)) {
       if (!candidate || !access.writes) ordinary.insert(access.buffer);
     }
   });
   walk(kernel.body, [&](Stmt& stmt) {
-    auto* copy = stmt.as<Copy>();
-    if (is_bulk_store_candidate(stmt) && !ordinary.contains(copy->destination.buffer)) copy->mode = CopyMode::Bulk;
+    if (!is_bulk_store_candidate(stmt)) return;
+    Copy& copy = *stmt.as<Copy>();
+    if (!ordinary.contains(copy.destination.buffer) && !staged.contains(copy.source.buffer)) copy.mode = CopyMode::Bulk;
   });
 }
 
