@@ -193,13 +193,27 @@ Program build_pointwise(const std::string& name, const PointwiseVariant& variant
     const Expr first_column = k.let("first_column", (rank == 1 ? tile : tile % tiles_per_row) * variant.tile_columns);
     const Shape extents =
         variant.tile_rows == 1 ? Shape{variant.tile_columns} : Shape{variant.tile_rows, variant.tile_columns};
-    k.parallel(extents, [&](const Exprs& at) {
+    const auto indices = [&](const Operand& operand, const Exprs& at) {
       const Expr row = at.size() == 1 ? first_row : first_row + cast(index_type, at.front());
-      const Exprs position = position_of(row, first_column + cast(index_type, at.back()), sizes);
+      return operand.indices(position_of(row, first_column + cast(index_type, at.back()), sizes));
+    };
+    const auto load_input = [&](size_t i, const Exprs& at) { return load(inputs[i].buffer, indices(inputs[i], at)); };
+
+    // A GPU's threads stall at their first store, so they load their whole share before it.
+    std::vector<Buffer> loaded;
+    if (!target.is_sequential() && !inputs.empty()) {
+      for (const Operand& input : inputs) loaded.push_back(fragment_buffer("loaded", input.buffer->scalar, extents));
+      k.parallel(extents, [&](const Exprs& at) {
+        for (size_t i = 0; i < inputs.size(); ++i) k.store(loaded[i], at, load_input(i, at));
+      });
+    }
+    k.parallel(extents, [&](const Exprs& at) {
       Exprs elements;
-      for (const Operand& input : inputs) elements.push_back(k.let("x", load(input.buffer, input.indices(position))));
+      for (size_t i = 0; i < inputs.size(); ++i) {
+        elements.push_back(k.let("x", loaded.empty() ? load_input(i, at) : load(loaded[i], at)));
+      }
       const Exprs results = body(k, elements);
-      for (size_t i = 0; i < outputs.size(); ++i) k.store(outputs[i].buffer, outputs[i].indices(position), results[i]);
+      for (size_t i = 0; i < outputs.size(); ++i) k.store(outputs[i].buffer, indices(outputs[i], at), results[i]);
     });
   };
 
