@@ -2,6 +2,12 @@
 
 #include <gmock/gmock.h>
 
+#include <array>
+#include <numeric>
+
+#include "passes/pipeline.h"
+#include "sim/simulator.h"
+
 namespace tile {
 namespace {
 
@@ -40,6 +46,20 @@ TEST(Pointwise, LanesFollowAddressesStridesAndSizes) {
 TEST(Pointwise, IndicesWidenOnlyForHugeTensors) {
   EXPECT_FALSE(choose({3, 8}, {int64_t{1} << 40, 1}, {8, 1}).variant.wide_indices);
   EXPECT_TRUE(choose({int64_t{1} << 31}, {1}, {1}).variant.wide_indices);
+}
+
+TEST(Pointwise, WideIndicesReachTheSameElements) {
+  const Target target = gpu_target("sm_90a");
+  PointwiseChoice choice =
+      choose_pointwise({{3, 5, 8}, {{Scalar::I32, {8, 24, 1}}, {Scalar::I32, {40, 8, 1}}}, 1}, target);
+  choice.variant.wide_indices = true;
+  const Program program = build_pointwise("increment", choice.variant, target, {},
+                                          [](Builder&, const Exprs& inputs) { return Exprs{inputs[0] + 1}; });
+  alignas(16) std::array<int32_t, 120> input{};
+  alignas(16) std::array<int32_t, 120> output{};
+  std::iota(input.begin(), input.end(), 0);
+  simulate(lower(program, target), target, choice.scalars, {input.data(), output.data()});
+  for (int i = 0; i < 120; ++i) EXPECT_EQ(output[i], i / 40 * 8 + i / 8 % 5 * 24 + i % 8 + 1) << i;
 }
 
 }  // namespace
