@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <unordered_set>
-#include <utility>
 
 #include "ir/checks.h"
+#include "ir/running_products.h"
 #include "ir/text.h"
 #include "ir/walk.h"
 
@@ -65,63 +65,14 @@ class Divergence {
   std::unordered_set<const void*> varying_;
 };
 
-// The accumulators of products that may still be running, oldest first.
-using InFlight = std::vector<Buffer>;
-
-bool holds(const InFlight& running, const Buffer& buffer) { return std::ranges::count(running, buffer) != 0; }
-
-void merge(InFlight& running, const InFlight& other_path) {
-  for (const Buffer& accumulator : other_path) {
-    if (!holds(running, accumulator)) running.push_back(accumulator);
-  }
-}
-
-void finish(InFlight& running, const Buffer& accumulator) {
-  const auto found = std::ranges::find(running, accumulator);
-  if (found != running.end()) running.erase(running.begin(), found + 1);
-}
-
-void check_untouched(const Stmt& stmt, const InFlight& running) {
-  if (running.empty()) return;
+void check_untouched(const Stmt& stmt, const RunningProducts& running) {
+  if (running.empty() || stmt.as<GemmWait>() != nullptr) return;
   const auto* gemm = stmt.as<Gemm>();
   for (const Access& access : own_accesses(stmt)) {
     const bool accumulates = gemm != nullptr && gemm->c == access.buffer && !is_constant(gemm->accumulate, 0);
-    if (holds(running, access.buffer) && !accumulates) {
+    if (std::ranges::count(running, access.buffer) != 0 && !accumulates) {
       fail_at(stmt.where, "{0} is used while an asynchronous gemm may still be writing it. Wait for {0} first",
               access.buffer->name);
-    }
-  }
-}
-
-void follow(const Block& block, InFlight& running);
-
-void follow(const For& loop, InFlight& running) {
-  const InFlight before = running;
-  follow(loop.body, running);
-  // One more round meets what the first left running.
-  if (running != before) follow(loop.body, running);
-  if (loop.begin->bounds.max >= loop.end->bounds.min) merge(running, before);
-}
-
-void follow(const Block& block, InFlight& running) {
-  for (const Stmt& stmt : block) {
-    if (const auto* wait = stmt.as<GemmWait>()) {
-      finish(running, wait->accumulator);
-      continue;
-    }
-    check_untouched(stmt, running);
-    if (const auto* gemm = stmt.as<Gemm>()) {
-      std::erase(running, gemm->c);
-      if (gemm->async) running.push_back(gemm->c);
-    } else if (const auto* loop = stmt.as<For>()) {
-      follow(*loop, running);
-    } else if (const std::vector<const Block*> paths = children(stmt); !paths.empty()) {
-      const InFlight before = std::exchange(running, {});
-      for (const Block* path : paths) {
-        InFlight after = before;
-        follow(*path, after);
-        merge(running, after);
-      }
     }
   }
 }
@@ -130,9 +81,6 @@ void follow(const Block& block, InFlight& running) {
 
 void collective_control_flow(const Block& body) { Divergence().check(body); }
 
-void asynchronous_products(const Block& body) {
-  InFlight running;
-  follow(body, running);
-}
+void asynchronous_products(const Block& body) { follow_products(body, &check_untouched); }
 
 }  // namespace tile::checks

@@ -1,5 +1,7 @@
+#include <algorithm>
 #include <unordered_set>
 
+#include "ir/running_products.h"
 #include "ir/walk.h"
 #include "passes/passes.h"
 #include "passes/products.h"
@@ -18,9 +20,33 @@ int newer_products(const Block& before, const Buffer& accumulator) {
   return 0;
 }
 
+// Gives each accumulator a wait of its own, since a wait holds back the uses of only the registers that it names.
+void add_implied_waits(Block& body, const Target& target) {
+  std::unordered_map<const Stmt*, std::vector<Buffer>> implied;
+  follow_products(body, [&](const Stmt& stmt, const RunningProducts& running) {
+    const auto add = [&](const Buffer& accumulator) {
+      if (std::ranges::count(implied[&stmt], accumulator) == 0) implied[&stmt].push_back(accumulator);
+    };
+    if (const auto* wait = stmt.as<GemmWait>()) {
+      const auto named = std::ranges::find(running, wait->accumulator);
+      if (named != running.end()) std::for_each(running.begin(), named, add);
+    } else if (const auto* gemm = stmt.as<Gemm>(); gemm != nullptr && !is_warpgroup_product(*gemm, target)) {
+      // Only the unit that is still writing an accumulator can go on adding to it.
+      if (std::ranges::count(running, gemm->c) != 0) add(gemm->c);
+    }
+  });
+  rewrite(body, [&](Stmt& stmt, Block& out) {
+    if (const auto waits = implied.extract(&stmt)) {
+      for (const Buffer& accumulator : waits.mapped()) out.push_back({GemmWait{accumulator}, stmt.where});
+    }
+    out.push_back(std::move(stmt));
+  });
+}
+
 }  // namespace
 
 void count_gemm_waits(Kernel& kernel, const Target& target) {
+  add_implied_waits(kernel.body, target);
   std::unordered_set<Buffer> in_background;
   walk(kernel.body, [&](Stmt& stmt) {
     if (auto* gemm = stmt.as<Gemm>()) {
