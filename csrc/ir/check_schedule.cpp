@@ -9,11 +9,6 @@
 namespace tile::checks {
 namespace {
 
-bool is_bulk_load(const Stmt& stmt) {
-  const auto* copy = stmt.as<Copy>();
-  return copy != nullptr && copy->mode == CopyMode::Bulk && copy->source.buffer->scope == Scope::Global;
-}
-
 // Finds the variables and local buffers that may differ between threads.
 class Divergence {
  public:
@@ -36,12 +31,11 @@ class Divergence {
   // `cause` is a condition or loop bound around the block that differs between threads, if there is one.
   void scan(const Block& block, const Expr& cause, bool in_parallel) {
     for (const Stmt& stmt : block) {
-      const std::string_view operation = tile_operation_name(stmt);
-      if (cause.defined() && !operation.empty() && !is_bulk_load(stmt)) {
+      if (cause.defined() && is_collective(stmt)) {
         fail_at(stmt.where,
                 "{}: every thread must reach a tile operation, but {} differs between threads. Move it out "
                 "of the condition or loop",
-                operation, print(cause));
+                tile_operation_name(stmt), print(cause));
       }
       Expr varying_operand;
       for_each_expr(stmt, [&](const Expr& expr) {

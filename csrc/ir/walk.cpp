@@ -48,6 +48,14 @@ void add_expression_accesses(const Expr& expr, std::vector<Access>& result) {
 
 }  // namespace
 
+bool is_collective(const Stmt& stmt) {
+  if (const auto* copy = stmt.as<Copy>()) {
+    return copy->mode != CopyMode::Bulk || copy->source.buffer->scope != Scope::Global;
+  }
+  return stmt.as<Parallel>() != nullptr || stmt.as<Gemm>() != nullptr || stmt.as<GemmWait>() != nullptr ||
+         stmt.as<Reduce>() != nullptr;
+}
+
 std::vector<Block*> children(Stmt& stmt) {
   if (auto* branch = stmt.as<If>()) return {&branch->then, &branch->otherwise};
   if (auto* loop = stmt.as<For>()) return {&loop->body};

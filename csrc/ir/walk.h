@@ -8,6 +8,9 @@
 
 namespace tile {
 
+// Whether every thread must reach the statement: any tile operation but a bulk load.
+bool is_collective(const Stmt& stmt);
+
 // The blocks directly inside a statement.
 std::vector<Block*> children(Stmt& stmt);
 std::vector<const Block*> children(const Stmt& stmt);

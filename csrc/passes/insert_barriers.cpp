@@ -110,7 +110,7 @@ class Synchronizer {
         result.append(std::move(stmt));
         continue;
       }
-      const bool collective = (stmt.as<If>() != nullptr || stmt.as<For>() != nullptr) && !by_thread_.of(stmt);
+      const bool collective = is_collective_control(stmt);
       std::vector<Touch> touched;
       if (collective) {
         add_touches(stmt, touched);
@@ -130,6 +130,14 @@ class Synchronizer {
       result.append(std::move(stmt));
     }
     block = result.finish();
+  }
+
+  // Whether this is a branch or a loop that all threads take alike, as they must on the way to a tile operation.
+  bool is_collective_control(const Stmt& stmt) const {
+    if (stmt.as<If>() == nullptr && stmt.as<For>() == nullptr) return false;
+    bool collective = !by_thread_.of(stmt);
+    walk(stmt, [&](const Stmt& inner) { collective |= is_collective(inner); });
+    return collective;
   }
 
   void process_inside(Stmt& stmt, State& state) {
