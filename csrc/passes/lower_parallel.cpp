@@ -150,7 +150,8 @@ void lower_parallel(const TileLowering& context, Parallel loop) {
   const std::vector<Access> touched = accesses(loop.body);
   for (Stmt& stmt : loop.body) {
     auto* store = stmt.as<Store>();
-    if (store == nullptr || store->buffer->scope != Scope::Shared || !is_constant(store->mask, 1)) continue;
+    if (store == nullptr || store->buffer->scope != Scope::Shared) continue;
+    if (store->may_defer || !is_constant(store->mask, 1)) continue;
     const std::optional<BoxAccess> box = box_access(loop, store->indices);
     if (!box || std::ranges::count(touched, store->buffer, &Access::buffer) != 1) continue;
     const std::vector<int> dims = box->inverse(loop);
