@@ -169,6 +169,7 @@ class NvidiaEmitter final : public Emitter {
       case Opcode::MbarrierExpect:
       case Opcode::MbarrierWait:
       case Opcode::PrefetchTensorMap:
+      case Opcode::BulkPrefetch:
       case Opcode::BulkLoad:
       case Opcode::BulkStore:
       case Opcode::BulkCommit:
@@ -222,6 +223,7 @@ class NvidiaEmitter final : public Emitter {
             {input(0), word(instruction.inputs.at(1))});
 
       case Opcode::PrefetchTensorMap: return ptx("prefetch.tensormap [$0];", {tensor_maps_.at(number(0))});
+      case Opcode::BulkPrefetch: return emit_bulk_prefetch(instruction);
       case Opcode::BulkLoad: return emit_bulk_load(instruction);
       case Opcode::BulkStore: return emit_bulk_store(instruction);
       case Opcode::BulkCommit: return ptx("cp.async.bulk.commit_group;");
@@ -343,6 +345,15 @@ class NvidiaEmitter final : public Emitter {
             "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes{} [$1], [$0, {}], [$2]{};",
             origin.size(), blocks != 0 ? ".multicast::cluster" : "", operand_list(3, origin.size()),
             blocks != 0 ? tile::format(", ${}", operands.size() - 1) : ""),
+        operands);
+  }
+
+  void emit_bulk_prefetch(const Instruction& instruction) {
+    Values operands = {tensor_maps_.at(immediate(instruction.inputs.at(0)))};
+    const Values origin = coordinates(instruction, 1);
+    append(operands, origin);
+    ptx(tile::format("cp.async.bulk.prefetch.tensor.{}d.L2.global [$0, {}];", origin.size(),
+                     operand_list(1, origin.size())),
         operands);
   }
 

@@ -13,7 +13,8 @@ enum class Opcode : uint8_t {
   Barrier,
   // Orders memory among the lanes of a wave.
   WaveBarrier,
-  // <- ORDERS_MEMORY. All threads of the cluster. Without ORDERS_MEMORY it publishes only what MbarrierInitFence covers.
+  // <- ORDERS_MEMORY. All threads of the cluster. Without ORDERS_MEMORY it publishes only what MbarrierInitFence
+  // covers.
   ClusterBarrier,
 
   // value <- value, MASK. Each lane gets the scalar of lane (its own ^ MASK).
@@ -44,6 +45,7 @@ enum class Opcode : uint8_t {
 
   // MAP indexes Kernel::tensor_maps. Coordinates are i32, innermost first.
   PrefetchTensorMap,  // <- MAP
+  BulkPrefetch,       // <- MAP, coordinates... Into the cache, so it reads nothing that the kernel could see
   BulkLoad,           // <- MAP, shared address, mbarrier address, MULTICAST_MASK (0 for none), coordinates...
   BulkStore,          // <- MAP, shared address, coordinates...
   BulkCommit,

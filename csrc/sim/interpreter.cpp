@@ -216,6 +216,7 @@ bool Cluster::call(Wave& wave, const Call& call) {
 
     // These change only how soon things happen.
     case Opcode::PrefetchTensorMap:
+    case Opcode::BulkPrefetch:
     case Opcode::ReleaseSuccessor: break;
   }
   return true;

@@ -28,6 +28,7 @@ bool offers(const Target& target, Opcode opcode) {
     case Opcode::MbarrierExpect:
     case Opcode::MbarrierWait:
     case Opcode::PrefetchTensorMap:
+    case Opcode::BulkPrefetch:
     case Opcode::BulkLoad:
     case Opcode::BulkStore:
     case Opcode::BulkCommit:
