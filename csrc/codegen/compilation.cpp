@@ -5,6 +5,7 @@
 #include <llvm-c/Transforms/PassBuilder.h>
 #include <llvm/Bitcode/BitcodeReader.h>
 #include <llvm/IR/Module.h>
+#include <llvm/IR/OptBisect.h>
 #include <llvm/IR/Verifier.h>
 #include <llvm/Linker/Linker.h>
 #include <llvm/Support/CommandLine.h>
@@ -69,6 +70,15 @@ void collect_error(LLVMDiagnosticInfoRef diagnostic, void* errors) {
   *static_cast<std::string*>(errors) += take_message(LLVMGetDiagInfoDescription(diagnostic)) + "\n";
 }
 
+// Leaves out the optimisations of LLVM's PTX backend that ptxas makes again, and that are slow on unrolled code.
+class LeaveToPtxas : public llvm::OptPassGate {
+ public:
+  bool isEnabled() const override { return true; }
+  bool shouldRunPass(llvm::StringRef pass, llvm::StringRef /*function*/) const override {
+    return pass != "slsr" && pass != "nary-reassociate";
+  }
+};
+
 }  // namespace
 
 std::shared_mutex& llvm_globals() {
@@ -84,6 +94,8 @@ Compilation::Compilation(const Target& target, const std::string& features, Code
       module_(std::make_unique<llvm::Module>("kernel", *context_)) {
   context_->setDiscardValueNames(!options.listings);
   LLVMContextSetDiagnosticHandler(llvm::wrap(context_.get()), collect_error, &errors_);
+  static LeaveToPtxas gate;
+  if (target.vendor == Vendor::Nvidia) context_->setOptPassGate(gate);
 
   const char* triple = triple_of(target.vendor);
   const std::shared_lock lock(llvm_globals());
