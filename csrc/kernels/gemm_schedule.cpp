@@ -20,12 +20,18 @@ int64_t band_height(const GemmTiling& tiling, const GemmConfig& config) {
 
 }  // namespace
 
+int partial_sums_read_together(const GemmConfig& config) {
+  constexpr int kRegistersToSpare = 64;
+  constexpr int kMostTogether = 8;
+  return std::clamp(kRegistersToSpare * config.threads / (config.tile_m * config.tile_n), 1, kMostTogether);
+}
+
 GemmTiling::GemmTiling(const GemmProblem& problem, const GemmConfig& config, const Target& target)
     : rows(ceil_div(problem.m, int64_t{config.tile_m} * config.cluster_m)),
       columns(ceil_div(problem.n, int64_t{config.tile_n} * config.cluster_n)),
       tiles(problem.batch * rows * columns),
-      steps(std::max<int64_t>(ceil_div(problem.k, config.tile_k), 1)) {
-  const int64_t resident = std::max(target.units * config.blocks_per_unit / (config.cluster_m * config.cluster_n), 1);
+      steps(std::max<int64_t>(ceil_div(problem.k, config.tile_k), 1)),
+      resident(std::max(target.units * config.blocks_per_unit / (config.cluster_m * config.cluster_n), 1)) {
   if (config.sharers != 0) {
     shared_tiles = tiles % resident;
     sharers = std::clamp<int64_t>(config.sharers, shared_tiles, std::min(resident, shared_tiles * steps));
@@ -54,7 +60,9 @@ GemmSchedule::GemmSchedule(Program& program, Arguments& arguments, const GemmTil
   shared_tiles_ = arguments.size("shared_tiles", tiling.shared_tiles, 0);
   share_ = arguments.size("share", tiling.shared_tiles * tiling.steps / sharers, 0);
   share_rest_ = arguments.size("share_rest", tiling.shared_tiles * tiling.steps % sharers, 0);
-  const Expr slots = arguments.size("slots", (tiling.sharers > tiling.shared_tiles ? sharers : 1) * cluster_size());
+  // Constant, so that no access to the workspaces needs a guard.
+  resident_ = tiling.resident;
+  const int64_t slots = (resident_ + partial_sums_read_together(config)) * cluster_size();
   partial_sums_ = program.workspaces.emplace_back(dense_global_buffer(
       "partial_sums", sums, {slots, ceil_div(config.tile_n, kSlotWidth), config.tile_m, kSlotWidth}));
   flags_ = program.workspaces.emplace_back(dense_global_buffer("flags", Scalar::I64, {slots}));
@@ -112,12 +120,15 @@ Exprs GemmSchedule::slot(const Expr& cluster, const Exprs& element) const {
 
 Expr GemmSchedule::flag(const Expr& cluster) const { return address_of(flags_, {slot(cluster, {0, 0})[0]}); }
 
+Expr GemmSchedule::as_sharer(Builder& b, const Expr& cluster) const {
+  return b.let("sharer", cluster, Bounds{0, resident_ - 1});
+}
+
 void GemmSchedule::hand_on(Builder& b, const Buffer& sums) const {
-  b.parallel(sums->constant_shape(),
-             [&](const Exprs& at) { b.store(partial_sums_, slot(own_cluster(), at), load(sums, at)); });
+  const Expr own = as_sharer(b, own_cluster());
+  b.parallel(sums->constant_shape(), [&](const Exprs& at) { b.store(partial_sums_, slot(own, at), load(sums, at)); });
   b.instruction(Opcode::Barrier, {0, config_.threads});
-  b.when(equal(thread_index(config_.threads), 0),
-         [&] { b.instruction(Opcode::Signal, {flag(own_cluster()), nonce_}); });
+  b.when(equal(thread_index(config_.threads), 0), [&] { b.instruction(Opcode::Signal, {flag(own), nonce_}); });
 }
 
 void GemmSchedule::collect(Builder& b, const GemmWork& work, const Buffer& sums) const {
@@ -130,9 +141,16 @@ void GemmSchedule::collect(Builder& b, const GemmWork& work, const Buffer& sums)
   b.loop(first + thread_index(config_.threads), own_cluster(), config_.threads,
          [&](const Expr& other) { b.instruction(Opcode::AwaitSignal, {flag(other), nonce_}); });
   b.instruction(Opcode::Barrier, {0, config_.threads});
-  b.loop(first, own_cluster(), 1, [&](const Expr& other) {
-    b.parallel(sums->constant_shape(),
-               [&](const Exprs& at) { b.store(sums, at, load(sums, at) + load(partial_sums_, slot(other, at))); });
+  const int together = partial_sums_read_together(config_);
+  b.loop(first, own_cluster(), together, [&](const Expr& next) {
+    const Expr other = as_sharer(b, next);
+    b.parallel(sums->constant_shape(), [&](const Exprs& at) {
+      Expr total = load(sums, at);
+      for (int i = 0; i < together; ++i) {
+        total = total + load(partial_sums_, slot(other + i, at), i == 0 ? Expr(true) : other + i < own_cluster());
+      }
+      b.store(sums, at, total);
+    });
   });
 }
 

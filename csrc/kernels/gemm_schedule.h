@@ -17,6 +17,7 @@ struct GemmTiling {
   int64_t columns = 0;
   int64_t tiles = 0;
   int64_t steps = 0;         // along k, in each tile
+  int64_t resident = 0;      // clusters that the chip holds at once
   int64_t clusters = 0;      // launched
   int64_t shared_tiles = 0;  // dealt out by steps
   int64_t sharers = 0;
@@ -24,6 +25,9 @@ struct GemmTiling {
   // `problem` is already transposed if the configuration is swapped.
   GemmTiling(const GemmProblem& problem, const GemmConfig& config, const Target& target);
 };
+
+// How many other blocks' sums are fetched in one trip to memory.
+int partial_sums_read_together(const GemmConfig& config);
 
 // Part or all of one block's tile.
 struct GemmWork {
@@ -50,6 +54,7 @@ class GemmSchedule {
   Expr own_cluster() const { return cluster_size() == 1 ? block_index() : cluster_index(); }
   Expr share_start(Builder& b, const Expr& cluster) const;
   GemmWork place(Builder& b, const Expr& tile, const Expr& first_step, const Expr& end_step) const;
+  Expr as_sharer(Builder& b, const Expr& cluster) const;
   Exprs slot(const Expr& cluster, const Exprs& element) const;
   Expr flag(const Expr& cluster) const;
   void hand_on(Builder& b, const Buffer& sums) const;
@@ -66,6 +71,7 @@ class GemmSchedule {
   Divisor steps_;
 
   // Only with sharing.
+  int64_t resident_ = 0;
   Divisor round_;  // the clusters again
   Divisor sharers_;
   Expr shared_tiles_;
