@@ -26,6 +26,10 @@ class LoopPipeliner {
       b.append(std::move(stmt));
       return b.finish();
     }
+    // Each iteration works out its own index, by when memory may have changed.
+    for (Expr* bound : {&loop.begin, &loop.step}) {
+      if (contains(*bound, [](const Expr& node) { return node->op == Op::Load; })) *bound = b.let("bound", *bound);
+    }
     const Expr count = b.let("count", ceil_div(loop.end - loop.begin, loop.step));
     b.loop(0, loop.stages - 1, 1, [&](const Expr& ahead) { prefetch(b, loop, ahead, count); });
     b.loop(0, count, 1, [&](const Expr& iteration) {
