@@ -214,9 +214,12 @@ class Specializer {
     std::vector<Buffer> fed;
     for (const Visit& visit : visits(loop.body)) {
       if (visit.turn->last_use + 1 != loop.body.size()) continue;
-      if (visit.channel->ring.stages < 2) return {};
+      // The stage to free must be the one before the cursor, so the ring may take no other turn in between.
+      const Ring& ring = visit.channel->ring;
+      const auto fills = [&](const Access& access) { return access.writes && access.buffer == ring.buffers[0]; };
+      if (ring.stages < 2 || std::ranges::count_if(accesses(loop.body), fills) != 1) return {};
       feeding.push_back(visit.channel);
-      fed.insert(fed.end(), visit.channel->ring.buffers.begin(), visit.channel->ring.buffers.end());
+      fed.insert(fed.end(), ring.buffers.begin(), ring.buffers.end());
     }
     const bool all_fed = std::ranges::count(fed, gemm->a.buffer) != 0 && std::ranges::count(fed, gemm->b.buffer) != 0;
     return all_fed ? feeding : std::vector<const Channel*>();
