@@ -3,6 +3,7 @@
 // Asynchronous loads and explicit instructions are ordered by whoever scheduled them.
 #include <algorithm>
 #include <unordered_set>
+#include <utility>
 
 #include "ir/dependence.h"
 #include "ir/walk.h"
@@ -88,7 +89,8 @@ class Synchronizer {
     }
   }
 
-  void run(Block& body) {
+  // Returns what later statements must still be ordered after.
+  State run(Block& body) {
     State state;
     process(body, state);
     // Shared memory must outlast the reads of bulk stores.
@@ -97,6 +99,8 @@ class Synchronizer {
       team_.on_leader(b, [&] { b.instruction(Opcode::BulkWait, {0, true}); });
       std::ranges::move(b.finish(), std::back_inserter(body));
     }
+    for (const BulkTouch& bulk : std::exchange(state.bulk, {})) state.pending.push_back(bulk.touch);
+    return state;
   }
 
  private:
@@ -104,9 +108,10 @@ class Synchronizer {
     Builder result;
     for (Stmt& stmt : block) {
       if (auto* split = stmt.as<Roles>()) {
-        if (!state.pending.empty()) team_.synchronize(result);
-        for (size_t i = 0; i < split->roles.size(); ++i) for_role(team_.of_role(*split, i)).run(split->roles[i].body);
-        state = {};
+        result.append(settle(std::exchange(state, {}), stmt.where));
+        for (size_t i = 0; i < split->roles.size(); ++i) {
+          state.merge(for_role(team_.of_role(*split, i)).run(split->roles[i].body));
+        }
         result.append(std::move(stmt));
         continue;
       }
@@ -154,6 +159,17 @@ class Synchronizer {
       process(stmt.as<For>()->body, at_end);
       grew = state.merge(at_end);
     }
+  }
+
+  // Orders everything so far, since a role can wait only for its own threads.
+  Block settle(const State& state, Location where) const {
+    const bool stores = !state.bulk.empty();
+    const bool fences = target_.bulk_copy && !state.unfenced.empty();
+    Builder b(where);
+    if (stores) team_.on_leader(b, [&] { b.instruction(Opcode::BulkWait, {0, false}); });
+    if (fences) b.instruction(Opcode::AsyncProxyFence);
+    if (stores || fences || !state.pending.empty()) team_.synchronize(b);
+    return b.finish();
   }
 
   Synchronizer for_role(const Team& role) const {

@@ -47,6 +47,15 @@ void check_launch(const Kernel& kernel, const Target& target) {
     fail("{}: a cluster of {} blocks, but {} allows at most {}", kernel.name, kernel.cluster, target.name,
          target.max_cluster);
   }
+  for (const Stmt& stmt : kernel.body) {
+    const auto* split = stmt.as<Roles>();
+    if (split == nullptr) continue;
+    for (const Role& role : split->roles) {
+      if (role.threads % target.wave_size == 0) continue;
+      fail_at(stmt.where, "a role has {} threads, but {} runs them in waves of {}", role.threads, target.name,
+              target.wave_size);
+    }
+  }
 }
 
 }  // namespace
