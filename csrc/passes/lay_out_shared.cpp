@@ -15,15 +15,21 @@ std::optional<int> matching_dim(const Region& shared, const Region& global) {
   return shared.spanned_dims()[std::ranges::find(spanned, *dim) - spanned.begin()];
 }
 
+// What no fragment's layout could serve: a product's b, and the source of a copy that each thread makes for itself.
+Region* read_by_every_wave(Stmt& stmt) {
+  if (auto* gemm = stmt.as<Gemm>()) return &gemm->b;
+  auto* copy = stmt.as<Copy>();
+  return copy != nullptr && copy->destination.buffer->scope == Scope::Local ? &copy->source : nullptr;
+}
+
 }  // namespace
 
 void lay_out_shared(Kernel& kernel, const Target& /*target*/) {
-  // No instruction shares b among waves in a way that a fragment could match.
   rewrite(kernel.body, [](Stmt& stmt, Block& out) {
-    if (auto* gemm = stmt.as<Gemm>(); gemm != nullptr && gemm->b.buffer->scope == Scope::Fragment) {
-      const Buffer operand = shared_buffer(gemm->b.buffer->name, gemm->b.buffer->scalar, gemm->b.extents);
-      out.push_back({Copy{gemm->b, operand}, stmt.where});
-      gemm->b = operand;
+    if (Region* region = read_by_every_wave(stmt); region != nullptr && region->buffer->scope == Scope::Fragment) {
+      const Buffer shared = shared_buffer(region->buffer->name, region->buffer->scalar, region->extents);
+      out.push_back({Copy{*region, shared}, stmt.where});
+      *region = shared;
     }
     out.push_back(std::move(stmt));
   });
