@@ -94,7 +94,7 @@ void convert_reduction(Builder& b, Stmt stmt, const Team& team) {
   if (plan.needs_scratch()) {
     Shape shape = {plan.part_count()};
     for (int dim = 0; dim < natural.rank(); ++dim) shape.push_back(natural.padded_extent(dim));
-    reduce.scratch = with_layout(shared_buffer("partials", asked.source->scalar, shape), Layout::row_major(shape));
+    reduce.scratch = with_layout(shared_buffer("partials", plan.scalar, shape), Layout::row_major(shape));
   }
   if (natural == *asked.destination->layout) {
     b.append(std::move(stmt));

@@ -28,8 +28,8 @@ class ReduceLowering {
         result_(*reduce.destination->layout),
         plan_(reduce, context.team),
         count_(result_.size(Axis::Register)),
-        totals_(local_buffer("total", reduce.source->scalar, {count_})),
-        incoming_(local_buffer("incoming", reduce.source->scalar)) {}
+        totals_(local_buffer("total", plan_.scalar, {count_})),
+        incoming_(local_buffer("incoming", plan_.scalar)) {}
 
   void run() {
     fold_registers();
@@ -51,10 +51,10 @@ class ReduceLowering {
   }
 
  private:
-  Expr identity() const { return identity_of(reduce_.combine, reduce_.source->scalar); }
+  Expr identity() const { return identity_of(reduce_.combine, plan_.scalar); }
 
   void add(const Buffer& totals, int64_t i, const Expr& value) {
-    b_.store(totals, {i}, apply(reduce_.combine, {load(totals, {i}), value}));
+    b_.store(totals, {i}, apply(reduce_.combine, {cast(plan_.scalar, load(totals, {i})), value}));
   }
 
   void fold_registers() {
@@ -64,7 +64,8 @@ class ReduceLowering {
     std::vector<bool> started(count_, false);
     for (int64_t i = 0; i < source_.size(Axis::Register); ++i) {
       const Expr inside = own + source_.coordinates(Axis::Register, i)[reduce_.dim] < source_.shape()[reduce_.dim];
-      const Expr value = select(inside, load(context_.registers.of(reduce_.source), {i}), identity());
+      const Expr value =
+          select(inside, cast(plan_.scalar, load(context_.registers.of(reduce_.source), {i})), identity());
       if (started[into[i]]) {
         add(totals_, into[i], value);
       } else {

@@ -1,8 +1,12 @@
 #include "passes/reductions.h"
 
+#include <algorithm>
+
 namespace tile {
 
-ReductionPlan::ReductionPlan(const Reduce& reduce, const Team& team) : kept_dims(result_dims(reduce)) {
+ReductionPlan::ReductionPlan(const Reduce& reduce, const Team& team)
+    : scalar(reduce.source->scalar), kept_dims(result_dims(reduce)) {
+  if (is_float(scalar)) scalar = std::max(scalar, Scalar::F32);
   const Layout& source = *reduce.source->layout;
   int64_t weight = 1;
   for (const Digit& digit : source.digits(Axis::Thread)) {

@@ -14,6 +14,7 @@ struct ReductionPlan {
     int64_t extent = 1;
   };
 
+  Scalar scalar;  // of partial results: f32 for narrower floats
   std::vector<int> kept_dims;
   std::vector<int64_t> shuffle_masks;  // lanes that exchange directly
   std::vector<Part> parts;             // threads that meet in shared memory
