@@ -1,16 +1,12 @@
 // The standard layouts, and how two layouts relate; declared in layout.h.
 #include <algorithm>
-#include <map>
-#include <set>
 
 #include "layout/layout.h"
 
 namespace tile {
 namespace {
 
-constexpr int64_t kBanks = 32;
-constexpr int64_t kBankBytes = 4;
-constexpr int64_t kLineBytes = kBanks * kBankBytes;
+constexpr int64_t kLineBytes = 128;  // one word from each bank of shared memory
 
 struct Share {
   Shape threads;  // along each dimension, innermost first
@@ -98,24 +94,6 @@ std::optional<std::vector<int64_t>> local_registers(const Layout& loop, const La
     registers.push_back(holder);
   }
   return registers;
-}
-
-int64_t bank_conflicts(const Layout& fragment, const Layout& memory, int64_t element_bytes, int64_t wave_size) {
-  const Digit run = fragment.run(Axis::Register);
-  const int64_t elements = run.dim == memory.run(Axis::Offset).dim ? run.extent : 1;
-  const int64_t access_bytes = std::clamp<int64_t>(elements * element_bytes, kBankBytes, 16);
-  const int64_t lanes_per_pass = kLineBytes / access_bytes;
-  size_t worst = 1;
-  for (int64_t first = 0; first < wave_size; first += lanes_per_pass) {
-    std::map<int64_t, std::set<int64_t>> words_in_bank;
-    for (int64_t lane = first; lane < first + lanes_per_pass; ++lane) {
-      const int64_t word =
-          memory.index(Axis::Offset, fragment.coordinates(Axis::Thread, lane)) * element_bytes / kBankBytes;
-      words_in_bank[word % kBanks].insert(word);
-      worst = std::max(worst, words_in_bank[word % kBanks].size());
-    }
-  }
-  return static_cast<int64_t>(worst);
 }
 
 }  // namespace tile

@@ -125,6 +125,15 @@ std::optional<Layout> Layout::corner(const Shape& extents) const {
   return Layout(extents, digits);
 }
 
+std::optional<Layout> Layout::in_one_block() const {
+  std::vector<Digit> digits;
+  for (const Digit& digit : digits_) {
+    if (digit.axis == Axis::Block && digit.dim != Digit::kReplica) return std::nullopt;
+    if (digit.axis != Axis::Block) digits.push_back(digit);
+  }
+  return Layout(shape_, digits, swizzle_);
+}
+
 Layout Layout::tiled(const Layout& grid) const {
   Shape shape = shape_;
   for (int dim = 0; dim < rank(); ++dim) shape[dim] *= grid.shape_[dim];

@@ -119,6 +119,8 @@ class Layout {
   Layout select(const std::vector<int>& dims) const;
   // The corner of the tile with these extents, if every thread keeps an equal share of it.
   std::optional<Layout> corner(const Shape& extents) const;
+  // What each block of the cluster holds, if that is all of the tile.
+  std::optional<Layout> in_one_block() const;
 
   // A tile whose elements are copies of this one, arranged as `grid` says.
   Layout tiled(const Layout& grid) const;
@@ -164,9 +166,5 @@ struct Indexing {
 // For each register of `loop`, the register of `tile` in the same thread that holds the indexed element. Nothing if
 // some thread lacks an element it needs.
 std::optional<std::vector<int64_t>> local_registers(const Layout& loop, const Layout& tile, const Indexing& indexing);
-
-// Passes that shared memory needs to serve the first register run of a wave, over the fewest possible: 1 is
-// conflict-free.
-int64_t bank_conflicts(const Layout& fragment, const Layout& memory, int64_t element_bytes, int64_t wave_size);
 
 }  // namespace tile

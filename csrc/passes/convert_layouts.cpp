@@ -20,8 +20,7 @@ Stmt laid_out_copy(const Buffer& source, const Buffer& destination, Location whe
 
 // Copies a fragment to shared memory, where any thread can reach it.
 Buffer spill(Builder& b, const Buffer& fragment, Location where) {
-  const std::vector<Digit> blocks = fragment->layout->digits(Axis::Block);
-  if (std::ranges::any_of(blocks, [](const Digit& digit) { return digit.dim != Digit::kReplica; })) {
+  if (!fragment->layout->in_one_block()) {
     fail_at(where, "{} spans a cluster, so it can be used only element by element and in reductions", fragment->name);
   }
   Buffer shared = shared_tile(fragment->name, fragment->scalar, fragment->constant_shape(), fragment->rank() - 1);
@@ -96,7 +95,7 @@ void convert_reduction(Builder& b, Stmt stmt, const Team& team) {
     for (int dim = 0; dim < natural.rank(); ++dim) shape.push_back(natural.padded_extent(dim));
     reduce.scratch = with_layout(shared_buffer("partials", plan.scalar, shape), Layout::row_major(shape));
   }
-  if (natural == *asked.destination->layout) {
+  if (natural == asked.destination->layout || natural.in_one_block() == asked.destination->layout) {
     b.append(std::move(stmt));
     return;
   }

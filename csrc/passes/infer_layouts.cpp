@@ -28,6 +28,19 @@ void inline_indices(Block& body) {
   });
 }
 
+void check_threads(std::string_view owner, const Layout& layout, const Team& team, Location where) {
+  if (layout.size(Axis::Thread) == team.threads) return;
+  fail_at(where, "{} is laid out for {} threads, but {} use it here", owner, layout.size(Axis::Thread), team.threads);
+}
+
+void check_writes_span_cluster(const Stmt& loop) {
+  for (const Access& access : accesses(loop)) {
+    if (!access.writes || !is_fragment(access.buffer) || access.buffer->spans_cluster) continue;
+    fail_at(loop.where, "the blocks of the cluster share this loop, so {}, which it writes, must span the cluster too",
+            access.buffer->name);
+  }
+}
+
 class Inference {
  public:
   Inference(Kernel& kernel, const Target& target) : kernel_(kernel), target_(target) {
@@ -51,6 +64,8 @@ class Inference {
     do {
       propagate();
     } while (settle_largest_loop() || settle_fragment());
+    for (const auto& [fragment, team, where] : fragments_)
+      check_threads(fragment->name, layouts_.at(fragment), team, where);
 
     BufferMap laid_out;
     for (const auto& [fragment, layout] : layouts_) laid_out[fragment] = with_layout(fragment, layout);
@@ -61,6 +76,12 @@ class Inference {
   struct FragmentUse {
     Buffer fragment;
     BoxAccess box;
+  };
+
+  struct Mention {
+    Buffer fragment;
+    Team team;
+    Location where;
   };
 
   struct Loop {
@@ -74,11 +95,15 @@ class Inference {
   void collect(Stmt& stmt, const Team& team) {
     if (auto* gemm = stmt.as<Gemm>()) products_.emplace_back(gemm, team);
     if (auto* reduce = stmt.as<Reduce>()) reductions_.push_back(reduce);
-    if (auto* parallel = stmt.as<Parallel>()) loops_.push_back(describe(*parallel, team));
+    if (auto* parallel = stmt.as<Parallel>()) {
+      if (parallel->layout) check_threads("this loop", *parallel->layout, team, stmt.where);
+      loops_.push_back(describe(*parallel, team));
+      if (loops_.back().spans_cluster && kernel_.cluster > 1) check_writes_span_cluster(stmt);
+    }
     for (const Access& access : own_accesses(stmt)) {
       if (!is_fragment(access.buffer)) continue;
-      fragments_.emplace_back(access.buffer, team);
-      if (access.buffer->layout) claim(access.buffer, *access.buffer->layout);
+      fragments_.push_back({access.buffer, team, stmt.where});
+      if (access.buffer->layout) layouts_.emplace(access.buffer, *access.buffer->layout);
     }
   }
 
@@ -101,14 +126,19 @@ class Inference {
     return found == layouts_.end() ? std::nullopt : std::optional(found->second);
   }
 
-  bool claim(const Buffer& fragment, const Layout& layout) { return layouts_.emplace(fragment, layout).second; }
+  // A fragment that does not span the cluster is whole in each block, whatever is beside it.
+  bool claim(const Buffer& fragment, const Layout& layout) {
+    if (fragment->spans_cluster) return layouts_.emplace(fragment, layout).second;
+    const std::optional<Layout> own = layout.in_one_block();
+    return own && layouts_.emplace(fragment, *own).second;
+  }
 
   // Gives the loop the layout of a fragment that it walks over.
   bool follow_fragment(const Loop& loop) {
     Parallel& parallel = *loop.parallel;
     for (const FragmentUse& use : loop.uses) {
       const std::optional<Layout> known = layout_of(use.fragment);
-      if (!known || !use.box.spans(parallel)) continue;
+      if (!known || !use.box.spans(parallel) || use.fragment->spans_cluster != loop.spans_cluster) continue;
       parallel.layout = known->select(use.box.inverse(parallel)).corner(parallel.extents);
       if (parallel.layout) return true;
     }
@@ -145,7 +175,7 @@ class Inference {
   }
 
   bool settle_fragment() {
-    for (const auto& [fragment, team] : fragments_) {
+    for (const auto& [fragment, team, where] : fragments_) {
       if (layouts_.contains(fragment)) continue;
       const std::vector<int> order = order_from(fragment->rank() - 1, fragment->rank());
       const int blocks = fragment->spans_cluster ? kernel_.cluster : 1;
@@ -159,7 +189,7 @@ class Inference {
   std::vector<std::pair<Gemm*, Team>> products_;
   std::vector<const Reduce*> reductions_;
   std::vector<Loop> loops_;
-  std::vector<std::pair<Buffer, Team>> fragments_;
+  std::vector<Mention> fragments_;
   std::unordered_map<Buffer, Layout> layouts_;
 };
 
