@@ -95,6 +95,7 @@ class Specializer {
       everyone.of_role(split, 1).on_leader(b, [&] {
         for (const Channel& channel : channels_) channel.producer.start(b);
         b.append(produce(kernel_.body));
+        for (const Channel& channel : channels_) drain(b, channel);
       });
     });
     move_registers(split);
@@ -106,8 +107,6 @@ class Specializer {
       everyone.synchronize(b);
     }
     b.append({std::move(split), where});
-    // A block must outlive its peers' last arrivals at its barriers.
-    if (clustered) b.instruction(Opcode::ClusterBarrier, {false});
     return b.finish();
   }
 
@@ -172,13 +171,25 @@ class Specializer {
     return result.finish();
   }
 
+  // Waits until the producer's next stage is free, and returns it.
+  static Expr acquire(Builder& b, const Channel& channel) {
+    Expr stage = channel.producer.stage(b);
+    // On a fresh barrier the phase before the first counts as ended, so the first round does not wait.
+    b.instruction(Opcode::MbarrierWait, {channel.empty(stage), channel.producer.phase() ^ 1});
+    return stage;
+  }
+
+  // An arrival at a block that has exited faults, so the producer stays until its peers' last ones are in.
+  static void drain(Builder& b, const Channel& channel) {
+    if (channel.receivers == 1) return;
+    b.loop(0, channel.ring.stages, 1, [&](const Expr&) { channel.producer.advance(b, acquire(b, channel)); });
+  }
+
   static Block fill(const Channel& channel, const Turn& turn) {
     Builder b((*turn.block)[turn.copies[0]].where);
     int64_t bytes = 0;
     for (const Buffer& buffer : channel.ring.buffers) bytes += buffer->bytes();
-    const Expr stage = channel.producer.stage(b);
-    // On a fresh barrier the phase before the first counts as ended, so the first round does not wait.
-    b.instruction(Opcode::MbarrierWait, {channel.empty(stage), channel.producer.phase() ^ 1});
+    const Expr stage = acquire(b, channel);
     b.instruction(Opcode::MbarrierExpect, {channel.full(stage), bytes});
     for (size_t i = 0; i < turn.copies.size(); ++i) {
       Stmt stmt = (*turn.block)[turn.copies[i]];

@@ -97,20 +97,15 @@ struct WarpgroupCall {
   std::array<Word, 3> operands = {};
 };
 
-// A use of a block's shared memory that must be over before the block exits.
-struct Obligation {
-  Event event;
-  Time cluster_barriers = 0;  // passed before it
-};
-
 struct ThreadBlock {
   static constexpr int kBarriers = 16;
 
   std::vector<uint8_t> shared;
   History history;
   std::array<Barrier, kBarriers> barriers;
-  std::map<int64_t, Mbarrier> mbarriers;                     // by offset
-  std::map<std::pair<Agent, Mask>, Obligation> obligations;  // the newest of each
+  std::map<int64_t, Mbarrier> mbarriers;  // by offset
+  // Uses of the shared memory that must be over before the block exits: the last by each agent and set of lanes.
+  std::map<std::pair<Agent, Mask>, Event> obligations;
   std::vector<std::vector<WarpgroupCall>> warpgroup_calls;
   int spare_registers = 0;
 };

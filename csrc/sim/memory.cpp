@@ -259,9 +259,7 @@ std::string Cluster::describe(const Event& event) const {
                 launch_.thread_names(event.cluster, event.wave, event.lanes));
 }
 
-void Cluster::oblige(int rank, const Event& event) {
-  blocks_[rank].obligations[{event.agent, event.lanes}] = {event, cluster_barrier_.openings};
-}
+void Cluster::oblige(int rank, const Event& event) { blocks_[rank].obligations[{event.agent, event.lanes}] = event; }
 
 void Cluster::check_exits() {
   for (int rank = 0; rank < launch_.kernel.cluster; ++rank) {
@@ -271,19 +269,16 @@ void Cluster::check_exits() {
     for (Wave& wave : waves_) {
       if (wave.rank == rank) ordering_.release(wave.clocks, wave.clocks.all, exit);
     }
-    for (const auto& [key, obligation] : blocks_[rank].obligations) {
-      const Event& event = obligation.event;
+    for (const auto& [key, event] : blocks_[rank].obligations) {
       if (ordering_.unordered(event, exit) == 0) continue;
       const std::string block = launch_.block_name(index_, rank);
       if (event.is_asynchronous()) {
         launch_.fault(event.stmt->where, "{} may exit with {} still in flight in {}. Wait for it first", block,
                       describe(event), buffer_name(event.buffer));
       }
-      // Even a cluster barrier that orders no memory keeps the block alive.
-      if (obligation.cluster_barriers == cluster_barrier_.openings) {
-        launch_.fault(event.stmt->where, "{} may exit before {} reaches its {}. End with a cluster barrier", block,
-                      describe(event), buffer_name(event.buffer));
-      }
+      launch_.fault(event.stmt->where,
+                    "{} may exit before {} reaches its {}. End with a cluster barrier that orders memory", block,
+                    describe(event), buffer_name(event.buffer));
     }
   }
 }

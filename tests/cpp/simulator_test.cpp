@@ -238,23 +238,23 @@ kernel "k" grid [2] threads 1 cluster 2 shared_bytes 4 {
   shared s: i32[1] address 0
   local r: i32[1]
   s[0] = 10 + cluster_rank()
-  cluster_barrier(true)
+  cluster_barrier(true)  // written
   load_peer(&s[0], 1 - cluster_rank()) -> r[0]
   out[i64(cluster_rank())] = r[0]
-  cluster_barrier(false)
+  cluster_barrier(true)  // done
 })"};
 
 TEST(SimulatorClusters, PeersReadEachOther) {
   Simulation simulation(kPeers.text);
   ASSERT_EQ(simulation.run(), "");
   EXPECT_THAT(simulation.values<int32_t>(0, 2), ::testing::ElementsAre(11, 10));
-  EXPECT_THAT(kPeers.with("(true)", "(false)").fault(),
+  EXPECT_THAT(kPeers.with("(true)  // written", "(false)").fault(),
               HasSubstr("the read (load_peer) by thread 0 of block 1 is not ordered after the write by thread 0 of "
                         "block 0"));
-  EXPECT_EQ(kPeers.without("cluster_barrier(false)").fault(),
+  EXPECT_EQ(kPeers.without("cluster_barrier(true)  // done").fault(),
             kPeers.at("load_peer") +
                 "block 0 may exit before the read (load_peer) by thread 0 of block 1 reaches its shared buffer s. End "
-                "with a cluster barrier");
+                "with a cluster barrier that orders memory");
   EXPECT_THAT(kPeers.with("1 - cluster_rank()", "2").fault(), HasSubstr("names rank 2 in a cluster of 2 blocks"));
 }
 
@@ -329,7 +329,7 @@ kernel "k" grid [2] threads 96 cluster 2 shared_bytes 544 {
       }
     }
   }
-  cluster_barrier(false)  // done
+  cluster_barrier(true)  // done
 })"};
 
 TEST(SimulatorMbarriers, ARingWithMulticastRuns) {
@@ -391,8 +391,10 @@ TEST(SimulatorMbarriers, AWaiterMustKeepWithinOnePhase) {
 }
 
 TEST(SimulatorMbarriers, ABlockMustOutliveItsPeersArrivals) {
-  EXPECT_THAT(kRing.without("cluster_barrier(false)  // done").fault(),
+  EXPECT_THAT(kRing.without("cluster_barrier(true)  // done").fault(),
               StartsWith(kRing.at("mbarrier_arrive_peer") + "block 0 may exit before the read (mbarrier_arrive_peer)"));
+  // An arrival can still be on its way when a barrier that orders no memory opens.
+  EXPECT_THAT(kRing.with("(true)  // done", "(false)").fault(), HasSubstr("may exit before"));
 }
 
 TEST(SimulatorCopies, TensorMapsHaveTheDriversLimits) {
