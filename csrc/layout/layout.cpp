@@ -1,6 +1,7 @@
 #include "layout/layout.h"
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
 
 #include "support/error.h"
@@ -110,11 +111,11 @@ Layout Layout::select(const std::vector<int>& dims) const {
 }
 
 std::optional<Layout> Layout::corner(const Shape& extents) const {
+  if (!std::ranges::equal(extents, shape_, std::less_equal())) return std::nullopt;
   std::vector<Digit> digits = digits_;
   for (Digit& digit : digits) {
     if (digit.dim == Digit::kReplica || extents[digit.dim] == shape_[digit.dim]) continue;
     const int64_t extent = extents[digit.dim];
-    if (extent > shape_[digit.dim]) return std::nullopt;
     const int64_t reach = digit.stride * digit.extent;
     if (reach <= extent && extent % reach == 0) continue;
     if (digit.axis != Axis::Register || (extent > digit.stride && (extent > reach || extent % digit.stride != 0))) {
