@@ -1,8 +1,9 @@
 // Expressions: immutable, shared, and simplified as they are built.
 //
 // Integers wrap. The one exception is index arithmetic, meaning i32 and i64 values computed from sizes, loop counters
-// and hardware indices alone, which must not overflow. Anything derived from memory, from another type or through a
-// Bitcast is data (ExprNode::is_data) and is only rewritten in ways that hold under wrapping.
+// and hardware indices alone, which must not overflow, even with its products multiplied out and its sums reordered.
+// Anything derived from memory, from another type or through a Bitcast is data (ExprNode::is_data) and is only
+// rewritten in ways that hold under wrapping.
 //
 // Floating point is IEEE, rounded to nearest even after every operation, and never reassociated or contracted.
 // Arithmetic on 16-bit floats is built as a cast to f32 and back, so only Cast, Bitcast, Select, Concat, Slice and
@@ -47,20 +48,49 @@ enum class Op : uint8_t {
   Splat,    // a scalar in every lane
 
   // Operands and result have one type. Integer division by zero gives an unspecified value and never traps.
-  Add, Sub, Mul,
-  Div, Mod,            // on integers, rounding toward minus infinity; on floats, Div is true division and Mod is absent
-  TruncDiv, TruncMod,  // integers, rounding toward zero
-  Min, Max,            // a NaN operand loses
-  And, Or, Xor,        // integers and bool
-  ShiftLeft, ShiftRight,  // by less than the width; arithmetic on signed types
+  Add,
+  Sub,
+  Mul,
+  Div,
+  Mod,  // on integers, rounding toward minus infinity; on floats, Div is true division and Mod is absent
+  TruncDiv,
+  TruncMod,  // integers, rounding toward zero
+  Min,
+  Max,  // a NaN operand loses
+  And,
+  Or,
+  Xor,  // integers and bool
+  ShiftLeft,
+  ShiftRight,  // by less than the width; arithmetic on signed types
 
   // The result is bool. With a NaN operand only NotEqual is true.
-  Equal, NotEqual, Less, LessEqual,
+  Equal,
+  NotEqual,
+  Less,
+  LessEqual,
 
   Not,  // bool
   // f32 and f64 from here on, as accurate as the vendor's math library.
-  Neg, Abs, Floor, Ceil, Round /* ties to even */, Trunc, Sqrt, Rsqrt,
-  Exp, Exp2, Expm1, Log, Log2, Log1p, Sin, Cos, Tanh, Erf, Pow, Fma,
+  Neg,
+  Abs,
+  Floor,
+  Ceil,
+  Round /* ties to even */,
+  Trunc,
+  Sqrt,
+  Rsqrt,
+  Exp,
+  Exp2,
+  Expm1,
+  Log,
+  Log2,
+  Log1p,
+  Sin,
+  Cos,
+  Tanh,
+  Erf,
+  Pow,
+  Fma,
   FastExp2,  // f32, within 2 ulp, flushing denormal results to zero
 };
 
