@@ -120,7 +120,10 @@ Rewritten divide(const Expr& a, int64_t divisor) {
 Rewritten modulo(const Expr& a, int64_t modulus) {
   const int64_t lowest = floor_div(a->bounds.min, modulus);
   if (a->bounds.multiple_of % modulus == 0) return constant(a->type.scalar, 0);
-  if (lowest == floor_div(a->bounds.max, modulus)) return a - lowest * modulus;
+  // A shift near the type's limit could overflow when it joins the sum's own constant.
+  const int64_t room = bounds_of(a->type.scalar).max / 2 / modulus;
+  const bool one_period = lowest == floor_div(a->bounds.max, modulus);
+  if (one_period && -room <= lowest && lowest <= room) return a - lowest * modulus;
   if (a->is_data) return std::nullopt;
   if (const auto period = constant_divisor(a, Op::Mod); period && *period % modulus == 0) return a->args[0] % modulus;
   Linear sum(a);
