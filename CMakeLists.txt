@@ -76,4 +76,5 @@ if(TILE_TESTS)
   add_executable(tile_tests ${test_sources})
   target_link_libraries(tile_tests PRIVATE tile_core mock_cuda GTest::gtest_main GTest::gmock)
   target_compile_options(tile_tests PRIVATE -O0)
+  set_source_files_properties(tests/cpp/reference.cpp PROPERTIES COMPILE_OPTIONS -O1)  # it interprets whole kernels
 endif()
