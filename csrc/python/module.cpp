@@ -2,6 +2,8 @@
 
 NB_MODULE(_C, module) {
   module.attr("torch_release") = TILE_TORCH_RELEASE;
+  tile::bind_expressions(module);
+  tile::bind_statements(module);
   tile::bind_kernels(module);
   tile::bind_runtime(module);
   tile::bind_simulation_error(module);

@@ -1,0 +1,119 @@
+"""Element types, and the type that mixed operands meet in."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torch_tile import _C
+from torch_tile.language.errors import fail, unsupported
+
+if TYPE_CHECKING:
+    from torch_tile.language.values import Value
+
+# Name: the IR's name, bits, and the name of the PyTorch type that stores it.
+_TYPES = {
+    "bool": ("bool", 8, "bool"),
+    "int4": ("i4", 4, "int8"),
+    "uint4": ("u4", 4, "uint8"),
+    **{f"int{bits}": (f"i{bits}", bits, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (f"u{bits}", bits, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": (f"f{bits}", bits, f"float{bits}") for bits in (16, 32, 64)},
+    "bfloat16": ("bf16", 16, "bfloat16"),
+    "tfloat32": ("f32", 32, "float32"),
+    "float8_e4m3fn": ("f8e4m3", 8, "float8_e4m3fn"),
+    "float8_e4m3fnuz": ("f8e4m3fnuz", 8, "float8_e4m3fnuz"),
+    "float8_e5m2": ("f8e5m2", 8, "float8_e5m2"),
+    "float8_e5m2fnuz": ("f8e5m2fnuz", 8, "float8_e5m2fnuz"),
+    "float8_e8m0fnu": ("f8e8m0", 8, "float8_e8m0fnu"),
+    "float4_e2m1fn": ("f4e2m1", 4, "float4_e2m1fn_x2"),
+}
+_ALIASES = {
+    "float": "float32",
+    "half": "float16",
+    "double": "float64",
+    "short": "int16",
+    "int": "int32",
+    "uint": "uint32",
+    "long": "int64",
+    "float8_e4m3": "float8_e4m3fnuz" if torch.version.hip else "float8_e4m3fn",
+    "float4_e2m1fn_x2": "float4_e2m1fn",
+}
+NAMES = (*_TYPES, *_ALIASES)
+
+
+class DType(str):
+    """`T.dtype`. It is its own name, and calling it converts a value."""
+
+    __slots__ = ()
+
+    def __new__(cls, spelling: Any) -> DType:
+        if isinstance(spelling, DType):
+            return spelling
+        is_builtin = any(spelling is builtin for builtin in (bool, int, float))
+        name = spelling.__name__ if is_builtin else str(spelling).removeprefix("torch.")
+        name = _ALIASES.get(name, name)
+        if name not in _TYPES:
+            fail(f"{spelling!r} is not a dtype. The dtypes are {', '.join(_TYPES)}", TypeError)
+        return super().__new__(cls, name)
+
+    def __call__(self, value: Any) -> Value:
+        from torch_tile.language.values import convert
+
+        return convert(value, self)
+
+    @property
+    def bits(self) -> int:
+        return _TYPES[self][1]
+
+    @property
+    def bytes(self) -> int:
+        return (self.bits + 7) // 8
+
+    @property
+    def itemsize(self) -> int:
+        return self.bytes
+
+    @property
+    def packing(self) -> int:
+        """How many elements one element of the PyTorch tensor holds."""
+        return max(8 // self.bits, 1)
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self
+
+    @property
+    def is_integer(self) -> bool:
+        return "int" in self
+
+    @property
+    def is_signed(self) -> bool:
+        return self.startswith("int")
+
+    @property
+    def scalar(self) -> str:
+        """The IR's name."""
+        name = _TYPES[self][0]
+        if not _C.has_scalar(name):
+            unsupported(f"the dtype {self} is not supported")
+        return name
+
+    def as_torch(self) -> torch.dtype:
+        stored: torch.dtype = getattr(torch, _TYPES[self][2])
+        return stored
+
+
+BOOL, INT32, INT64, FLOAT32 = DType("bool"), DType("int32"), DType("int64"), DType("float32")
+OF_SCALAR = {facts[0]: DType(name) for name, facts in _TYPES.items() if name != "tfloat32"}
+
+
+def _rank(dtype: DType) -> tuple[int, int, bool]:
+    if dtype in ("float16", "float32", "float64"):
+        return 3, dtype.bits, False
+    return (2 if dtype.is_float else int(dtype.is_integer)), dtype.bits, not dtype.is_signed
+
+
+def promote(a: DType, b: DType) -> DType:
+    return max(a, b, key=_rank)

@@ -1,0 +1,34 @@
+"""Errors that name the line of the kernel's source."""
+
+import sys
+from pathlib import Path
+from types import FrameType
+from typing import NoReturn
+
+from torch_tile import _C
+
+_PACKAGE = str(Path(__file__).parent)
+
+
+class TraceError(RuntimeError):
+    """A mistake in a kernel's source."""
+
+
+class UnsupportedError(TraceError, NotImplementedError):
+    """A part of TileLang that torch_tile does not have."""
+
+
+def here() -> _C.Location:
+    """The innermost line being run that is not the language's own."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return _C.Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def fail(message: str, kind: type[Exception] = TraceError) -> NoReturn:
+    raise kind(here().prefix + message)
+
+
+def unsupported(message: str) -> NoReturn:
+    fail(message, UnsupportedError)
