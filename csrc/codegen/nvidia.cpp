@@ -1,12 +1,11 @@
 // Machine instructions are inline PTX, so one that the chip lacks is the assembler's error and never LLVM's abort.
 #include <llvm/IR/InlineAsm.h>
 
-#include <algorithm>
-
 #include "codegen/compilation.h"
 #include "codegen/cuda_files.h"
 #include "codegen/emitter.h"
 #include "codegen/ptx_assembler.h"
+#include "targets/opcodes.h"
 
 namespace tile::codegen {
 namespace {
@@ -153,42 +152,8 @@ class NvidiaEmitter final : public Emitter {
     return static_cast<int>(8 * bytes / type->getScalarSizeInBits());
   }
 
-  bool is_available(Opcode opcode) const {
-    switch (opcode) {
-      case Opcode::ClusterBarrier:
-      case Opcode::LoadPeer:
-      case Opcode::MbarrierArrivePeer: return target_.max_cluster > 1;
-      case Opcode::LoadMatrix: return target_.load_matrix;
-      case Opcode::StoreMatrix: return target_.store_matrix;
-      case Opcode::CopyAsync:
-      case Opcode::CopyAsyncCommit:
-      case Opcode::CopyAsyncWait: return target_.async_copy;
-      case Opcode::MbarrierInit:
-      case Opcode::MbarrierInitFence:
-      case Opcode::MbarrierArrive:
-      case Opcode::MbarrierExpect:
-      case Opcode::MbarrierWait:
-      case Opcode::PrefetchTensorMap:
-      case Opcode::BulkPrefetch:
-      case Opcode::BulkLoad:
-      case Opcode::BulkStore:
-      case Opcode::BulkCommit:
-      case Opcode::BulkWait:
-      case Opcode::AsyncProxyFence: return target_.bulk_copy;
-      case Opcode::WarpgroupFence:
-      case Opcode::WarpgroupMma:
-      case Opcode::WarpgroupCommit:
-      case Opcode::WarpgroupWait:
-        return std::ranges::any_of(target_.matrix_instructions, &MatrixInstruction::is_warpgroup);
-      case Opcode::SetRegisters: return target_.movable_registers;
-      case Opcode::AwaitPredecessor:
-      case Opcode::ReleaseSuccessor: return target_.dependent_launch;
-      default: return true;
-    }
-  }
-
   void emit(const Instruction& instruction) override {
-    if (!is_available(instruction.opcode)) unsupported(instruction);
+    if (!offers(target_, instruction.opcode)) unsupported(instruction);
     const auto input = [&](size_t i) { return value(instruction.inputs.at(i)); };
     const auto number = [&](size_t i) { return immediate(instruction.inputs.at(i)); };
     switch (instruction.opcode) {
