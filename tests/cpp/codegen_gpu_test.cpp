@@ -115,6 +115,7 @@ constexpr Use kUses[] = {
     {kHopper, "mbarrier_wait(&bars[0], n & 1)"},
     {kHopper, "mbarrier_wait(&bars[1], 0)"},
     {kHopper, "prefetch_tensor_map(0)"},
+    {kHopper, "bulk_prefetch(0, 0, n)"},
     {kHopper, "bulk_load(0, &tile[0], &bars[0], 0, 0, n)"},
     {kHopper, "bulk_load(0, &tile[0], &bars[0], 3, 0, n)"},
     {kHopper, "async_proxy_fence()"},
