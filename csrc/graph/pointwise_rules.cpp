@@ -1,8 +1,8 @@
 #include "graph/pointwise_rules.h"
 
-#include <numbers>
 #include <string_view>
 
+#include "kernels/activation.h"
 #include "support/error.h"
 
 namespace tile::graph {
@@ -167,41 +167,20 @@ Expr to_copy(Element& e) {
 
 // Activations and their gradients.
 
-constexpr double kCubic = 0.044715;
-constexpr double kSqrtHalf = std::numbers::sqrt2 / 2;
-constexpr double kSqrtTwoOverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-
-Expr one_plus_exp_minus(const Element& e, const Expr& x) { return e.number(1) + call(Op::Exp, call(Op::Neg, x)); }
-Expr sigmoid(const Element& e, const Expr& x) { return e.number(1) / one_plus_exp_minus(e, x); }
-Expr one_plus_erf(const Element& e, const Expr& x) { return e.number(1) + call(Op::Erf, x * e.number(kSqrtHalf)); }
-Expr gelu_tanh(const Element& e, const Expr& x) {
-  return call(Op::Tanh, e.number(kSqrtTwoOverPi) * apply(Op::Fma, {e.number(kCubic), x * x * x, x}));
+Activation gelu_kind(const Argument& approximate) {
+  return *approximate.as<std::string>() == "tanh" ? Activation::GeluTanh : Activation::Gelu;
 }
-bool asks_for_tanh(const Argument& approximate) { return *approximate.as<std::string>() == "tanh"; }
 
-Expr gelu(Element& e) {
-  const Expr x = e.operand(0);
-  return x * e.number(0.5) * (asks_for_tanh(e.argument(1)) ? e.number(1) + gelu_tanh(e, x) : one_plus_erf(e, x));
-}
+Expr gelu(Element& e) { return activate(gelu_kind(e.argument(1)), e.operand(0)); }
 
 Expr gelu_backward(Element& e) {
   const Expr x = e.operand(1);
-  const Expr one = e.number(1);
-  const Expr half = e.number(0.5);
-  if (!asks_for_tanh(e.argument(2))) {
-    const Expr density = call(Op::Exp, e.number(-0.5) * x * x) * e.number(kSqrtTwoOverPi / 2);
-    return e.operand(0) * apply(Op::Fma, {x, density, half * one_plus_erf(e, x)});
-  }
-  const Expr tanh = gelu_tanh(e, x);
-  const Expr tanh_slope = apply(Op::Fma, {call(Op::Neg, tanh), tanh, one});
-  const Expr inner_slope = e.number(kSqrtTwoOverPi) * apply(Op::Fma, {e.number(3 * kCubic), x * x, one});
-  return e.operand(0) * apply(Op::Fma, {half * x * tanh_slope, inner_slope, half * (one + tanh)});
+  return activation_gradient(gelu_kind(e.argument(2)), e.operand(0), x);
 }
 
 Expr silu_backward(Element& e) {
   const Expr x = e.operand(1);
-  const Expr gate = sigmoid(e, x);
-  return e.operand(0) * gate * apply(Op::Fma, {x, e.number(1) - gate, e.number(1)});
+  return activation_gradient(Activation::Silu, e.operand(0), x);
 }
 
 Expr sigmoid_backward(Element& e) {
@@ -330,8 +309,8 @@ constexpr Rule kRules[] = {
     {"aten.hardtanh", "default", Floats, clamp},
     {"aten.leaky_relu", "default", Floats,
      [](Element& e) { return leaky_relu(e, e.operand(0), e.operand(0), e.unrounded(1)); }},
-    {"aten.sigmoid", "default", Floats, [](Element& e) { return sigmoid(e, e.operand(0)); }},
-    {"aten.silu", "default", Floats, [](Element& e) { return e.operand(0) / one_plus_exp_minus(e, e.operand(0)); }},
+    {"aten.sigmoid", "default", Floats, [](Element& e) { return sigmoid(e.operand(0)); }},
+    {"aten.silu", "default", Floats, [](Element& e) { return activate(Activation::Silu, e.operand(0)); }},
     {"aten.gelu", "default", Floats, gelu},
     {"aten.softplus", "default", Floats, softplus},
     {"aten.elu", "default", Floats, elu},

@@ -3,19 +3,51 @@
 #include <numbers>
 
 namespace tile {
+namespace {
+
+constexpr double kRootHalf = std::numbers::sqrt2 / 2;
+constexpr double kRootTwoOverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+constexpr double kCubic = 0.044715;
+
+Expr fused(const Expr& a, const Expr& b, const Expr& c) { return apply(Op::Fma, {a, b, c}); }
+Expr one_plus_exp_minus(const Expr& x) { return 1 + apply(Op::Exp, {-x}); }
+Expr one_plus_erf(const Expr& x) { return 1 + apply(Op::Erf, {x * kRootHalf}); }
+Expr tanh_of_cubic(const Expr& x) { return apply(Op::Tanh, {kRootTwoOverPi * fused(kCubic, x * x * x, x)}); }
+
+}  // namespace
 
 Expr activate(Activation activation, const Expr& x) {
-  constexpr double kRootHalf = std::numbers::sqrt2 / 2;
-  constexpr double kRootTwoOverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  constexpr double kCubic = 0.044715;
   switch (activation) {
     case Activation::None: break;
     case Activation::Relu: return select(x < 0, 0, x);
-    case Activation::Gelu: return x * 0.5 * (apply(Op::Erf, {x * kRootHalf}) + 1);
-    case Activation::GeluTanh: return x * 0.5 * (apply(Op::Tanh, {(x * x * x * kCubic + x) * kRootTwoOverPi}) + 1);
-    case Activation::Silu: return x / (apply(Op::Exp, {-x}) + 1);
+    case Activation::Gelu: return x * 0.5 * one_plus_erf(x);
+    case Activation::GeluTanh: return x * 0.5 * (1 + tanh_of_cubic(x));
+    case Activation::Silu: return x / one_plus_exp_minus(x);
   }
   return x;
+}
+
+Expr sigmoid(const Expr& x) { return 1 / one_plus_exp_minus(x); }
+
+Expr activation_gradient(Activation activation, const Expr& gradient, const Expr& x) {
+  switch (activation) {
+    case Activation::None: break;
+    case Activation::Relu: return select(x <= 0, 0, gradient);
+    case Activation::Gelu: {
+      const Expr density = apply(Op::Exp, {-0.5 * x * x}) * (kRootTwoOverPi / 2);
+      return gradient * fused(x, density, 0.5 * one_plus_erf(x));
+    }
+    case Activation::GeluTanh: {
+      const Expr tanh = tanh_of_cubic(x);
+      const Expr cubic_slope = kRootTwoOverPi * fused(3 * kCubic, x * x, 1);
+      return gradient * fused(0.5 * x * fused(-tanh, tanh, 1), cubic_slope, 0.5 * (1 + tanh));
+    }
+    case Activation::Silu: {
+      const Expr gate = sigmoid(x);
+      return gradient * gate * fused(x, 1 - gate, 1);
+    }
+  }
+  return gradient;
 }
 
 }  // namespace tile

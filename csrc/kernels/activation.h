@@ -20,7 +20,10 @@ constexpr std::optional<Activation> activation_named(std::string_view name) {
   return std::nullopt;
 }
 
-// Of an f32 or f64, with PyTorch's results at infinities and NaN.
+// These take f32 or f64. They round step by step as eager PyTorch does, and give its results at infinities and NaN.
 Expr activate(Activation activation, const Expr& x);
+Expr sigmoid(const Expr& x);
+// `gradient` times the activation's slope at x.
+Expr activation_gradient(Activation activation, const Expr& gradient, const Expr& x);
 
 }  // namespace tile
