@@ -6,7 +6,6 @@
 #include <charconv>
 #include <filesystem>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "codegen/cuda_files.h"
@@ -17,18 +16,13 @@ namespace {
 
 constexpr std::array kLibraryNames = {"libnvrtc.so.13", "libnvrtc.so.12"};
 
-std::mutex folders_mutex;
-std::vector<std::string> named_folders;
-
+// A copy that the process has loaded already, as PyTorch does, comes first; then the one that the build found; then the
+// system's search path.
 void* open_library() {
   for (const char* name : kLibraryNames) {
     if (void* library = dlopen(name, RTLD_LAZY | RTLD_NOLOAD)) return library;
   }
   std::vector<std::string> prefixes;
-  {
-    const std::lock_guard lock(folders_mutex);
-    for (const std::string& folder : named_folders) prefixes.push_back(folder + "/");
-  }
   if (const std::string_view folder = codegen::nvrtc_folder_at_build(); !folder.empty()) {
     prefixes.push_back(std::string(folder) + "/");
   }
@@ -39,8 +33,8 @@ void* open_library() {
     }
   }
   fail(
-      "compiling for an NVIDIA GPU needs {} or {}, and neither was found. Install a CUDA build of PyTorch, the "
-      "nvidia-cuda-nvrtc wheel or the CUDA toolkit",
+      "compiling for an NVIDIA GPU needs {} or {}, and neither was found. Install a CUDA build of PyTorch, or add "
+      "the folder that holds one of them to LD_LIBRARY_PATH",
       kLibraryNames[0], kLibraryNames[1]);
 }
 
@@ -102,7 +96,6 @@ Nvrtc load_nvrtc() {
   return api;
 }
 
-// A failure is not remembered, so a folder may still be named after it.
 const Nvrtc& nvrtc() {
   static const Nvrtc api = load_nvrtc();
   return api;
@@ -130,11 +123,6 @@ int number_before(const std::string& log, std::string_view unit) {
 }
 
 }  // namespace
-
-void add_nvrtc_folder(std::string folder) {
-  const std::lock_guard lock(folders_mutex);
-  named_folders.push_back(std::move(folder));
-}
 
 AssemblerReport parse_assembler_report(const std::string& log) {
   // Warnings come first and may speak of registers too.

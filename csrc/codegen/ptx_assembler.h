@@ -7,10 +7,6 @@
 
 namespace tile {
 
-// Names a folder that may hold libnvrtc.so.13 or .12. A copy that the process has loaded already, as PyTorch does,
-// comes first; then the folders named here; then the one the build found; then the system's search path.
-void add_nvrtc_folder(std::string folder);
-
 // What ptxas says in Binary::log.
 struct AssemblerReport {
   int registers = 0;    // per thread, at launch
