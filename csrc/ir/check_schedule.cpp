@@ -2,6 +2,7 @@
 #include <unordered_set>
 
 #include "ir/checks.h"
+#include "ir/dependence.h"
 #include "ir/running_products.h"
 #include "ir/text.h"
 #include "ir/walk.h"
@@ -9,7 +10,8 @@
 namespace tile::checks {
 namespace {
 
-// Finds the variables and local buffers that may differ between threads.
+// Finds the variables and local buffers that may differ between threads. It refuses programs, so it follows what
+// is stored to each local buffer, where passes take all of them to differ.
 class Divergence {
  public:
   void check(const Block& body) {
@@ -23,8 +25,8 @@ class Divergence {
  private:
   bool varies(const Expr& expr) const {
     return contains(expr, [&](const Expr& node) {
-      return node->op == Op::ThreadIndex || node->op == Op::WaveIndex || node->op == Op::Elected ||
-             varying_.contains(node.get()) || (node->op == Op::Load && varying_.contains(node->buffer.get()));
+      if (node->op == Op::Load) return varying_.contains(node->buffer.get());
+      return varies_by_thread(node) || varying_.contains(node.get());
     });
   }
 
@@ -75,6 +77,8 @@ void check_untouched(const Stmt& stmt, const RunningProducts& running) {
 
 void collective_control_flow(const Block& body) { Divergence().check(body); }
 
-void asynchronous_products(const Block& body) { follow_products(body, &check_untouched); }
+void asynchronous_products(const Block& body) {
+  follow_products(body, [](const Stmt& stmt, const RunningProducts& running) { check_untouched(stmt, running); });
+}
 
 }  // namespace tile::checks

@@ -41,7 +41,8 @@ class Rebuild {
       args.push_back((*this)(arg));
       changed |= args.back().get() != arg.get();
     }
-    return done_[expr.get()] = rewrite_(changed ? with_args(expr, std::move(args)) : expr);
+    const Expr rebuilt = changed ? with_args(expr, std::move(args)) : expr;
+    return done_[expr.get()] = rewrite_(rebuilt);
   }
 
  private:
