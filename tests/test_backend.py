@@ -263,3 +263,12 @@ def test_gpt2(real_device):
     report = torch_tile.explain(compiled, tokens, use_cache=False)
     assert kernel_names(report).count("gemm") == 9
     assert not {"aten.mm.default", "aten.addmm.default", "aten.tanh.default"} & report.fallbacks.keys()
+
+
+def test_freed_storage_is_refused(real_device):
+    compiled = torch.compile(lambda x: x * 2 + 1, backend="tile")
+    x = torch.ones(16, device=real_device)
+    assert compiled(x).eq(3).all()
+    x.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="needs 64 bytes, but its storage has 0"):
+        compiled(x)

@@ -191,9 +191,22 @@ def zeros(*sizes, dtype=torch.float32, device="cpu"):
         ((zeros(2, 3), zeros(3, 2), zeros(2, dtype=half)), "bias is float16, but must have the inputs' dtype"),
         ((zeros(2, 3), zeros(3, 2), None, "tanh"), "activation is 'tanh', but must be 'none', 'relu'"),
         ((zeros(2, 3), zeros(3, 2), None, "none", torch.int8), "out_dtype is int8, but must be"),
+        ((zeros(2, 3), None), "b is None, but must be a tensor"),
+        ((zeros(2, 3).to_sparse(), zeros(3, 2)), "a has the layout Sparse, but must be dense"),
+        ((zeros(2, 3), zeros(3, 2), zeros(2).to_sparse()), "bias has the layout Sparse, but must be dense"),
+        ((zeros(1).expand(2**31),) * 2, "is [1, 1, 2147483648] by [1, 2147483648, 1], but no size may exceed"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_arguments_are_explained(arguments, message):
     with pytest.raises(RuntimeError, match=re.escape(message)):
         gemm(*arguments)
+
+
+@pytest.mark.parametrize("name", ["a", "b", "bias"])
+@pytest.mark.parametrize("bytes_left", [0, 63])
+def test_storage_that_was_freed_or_shrunk_is_refused(real_device, name, bytes_left):
+    arguments = {each: zeros(4, 4, device=real_device) for each in ["a", "b", "bias"]}
+    arguments[name].untyped_storage().resize_(bytes_left)
+    with pytest.raises(RuntimeError, match=rf"{name} is \[4, 4\] and needs 64 bytes, but its storage has {bytes_left}"):
+        gemm(**arguments)

@@ -54,6 +54,7 @@ class Result {
 
 // The same values, plainly in memory.
 const at::Tensor& materialized(c10::IValue& value) {
+  check_storage("a tensor in the compiled graph", value.toTensor());
   if (is_lazy(value.toTensor())) value = value.toTensor().clone();
   return value.toTensor();
 }

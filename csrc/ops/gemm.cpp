@@ -4,6 +4,7 @@
 #include <torch/library.h>
 
 #include "ops/launch.h"
+#include "support/error.h"
 
 namespace tile {
 namespace {
@@ -66,10 +67,24 @@ at::Tensor gemm_meta(const at::Tensor& a, const at::Tensor& b, const std::option
   return at::detail::empty_symint_meta(result.sizes, result.dtype, c10::kStrided, c10::kMeta, false, std::nullopt);
 }
 
+// In place of the dispatcher's message, which lists every backend and names no argument.
+at::Tensor refuse_layout(const at::Tensor& a, const at::Tensor& b, const std::optional<at::Tensor>& bias,
+                         std::string_view /*activation*/, std::optional<c10::ScalarType> /*out_dtype*/) {
+  const auto check = [](const char* name, const at::Tensor& tensor) {
+    TORCH_CHECK_NOT_IMPLEMENTED(tensor.layout() == c10::kStrided, "tile::gemm: ", name, " has the layout ",
+                                tensor.layout(), ", but must be dense. Convert it with .to_dense().");
+  };
+  check("a", a);
+  check("b", b);
+  check("bias", bias.value_or(a));
+  internal_error("only an argument that is not dense leads here");
+}
+
 }  // namespace
 
 GemmResult check_gemm(const at::Tensor& a, const at::Tensor& b, const std::optional<at::Tensor>& bias,
                       std::optional<c10::ScalarType> out_dtype) {
+  TORCH_CHECK(a.defined() && b.defined(), "tile::gemm: ", a.defined() ? "b" : "a", " is None, but must be a tensor.");
   const c10::ScalarType dtype = a.scalar_type();
   check_device("b", b, a);
   TORCH_CHECK(b.scalar_type() == dtype, "tile::gemm: a is ", dtype_name(dtype), " and b is ",
@@ -116,6 +131,10 @@ TORCH_LIBRARY_FRAGMENT(tile, library) {
   library.impl("gemm", c10::kCPU, TORCH_FN(gemm));
   library.impl("gemm", c10::kCUDA, TORCH_FN(gemm));
   library.impl("gemm", c10::kMeta, TORCH_FN(gemm_meta));
+  using enum c10::DispatchKey;
+  for (const c10::DispatchKey key : {SparseCPU, SparseCUDA, SparseCsrCPU, SparseCsrCUDA, MkldnnCPU}) {
+    library.impl("gemm", key, TORCH_FN(refuse_layout));
+  }
 }
 
 }  // namespace tile

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <unordered_map>
 
+#include "kernels/arguments.h"
 #include "ops/gemm.h"
 #include "ops/launch.h"
 #include "runtime/once_map.h"
@@ -122,6 +123,10 @@ const Launch& launch_for(const GemmProblem& problem, Device& device) {
   const LaunchKey key = {&device, forced_config, problem};
   if (const auto found = launches.find(key); found != launches.end()) return *found->second;
 
+  TORCH_CHECK(std::max({problem.batch, problem.m, problem.n, problem.k}) <= Arguments::kLargestSize,
+              "tile::gemm: the product is ", c10::IntArrayRef({problem.batch, problem.m, problem.k}), " by ",
+              c10::IntArrayRef({problem.batch, problem.k, problem.n}), ", but no size may exceed ",
+              Arguments::kLargestSize, ". Split it.");
   const GemmProgram gemm = build_gemm(problem, gemm_config_for(problem, device.target()), device.target());
   std::unique_ptr<Launch> launch = device.compile(gemm.program).bind(gemm.scalars);
   if (launches.size() >= kLaunchesPerThread) launches.clear();
@@ -135,6 +140,9 @@ void reduce_to_gemm_problem(const at::Tensor& out, const at::Tensor& a, const at
                             FunctionRef<void(const GemmProblem&, std::span<void* const>)> run) {
   if (out.numel() == 0) return;
   const at::Tensor bias = maybe_bias.value_or(at::Tensor());
+  check_storage("tile::gemm: a", a);
+  check_storage("tile::gemm: b", b);
+  check_storage("tile::gemm: bias", bias);
   if (is_lazy(a) || is_lazy(b) || is_lazy(bias)) {
     const auto plain = [](const at::Tensor& tensor) { return is_lazy(tensor) ? tensor.clone() : tensor; };
     reduce_to_gemm_problem(out, plain(a), plain(b), plain(bias), activation, run);

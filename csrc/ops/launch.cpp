@@ -100,6 +100,14 @@ at::TensorBase allocate_tensor(c10::IntArrayRef sizes, c10::ScalarType dtype, c1
   return at::detail::empty_generic(sizes, allocator_for(place), keys, dtype, std::nullopt);
 }
 
+void check_storage(std::string_view name, const at::TensorBase& tensor) {
+  if (!tensor.defined() || tensor._is_zerotensor()) return;
+  const size_t needed =
+      at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  TORCH_CHECK(needed <= tensor.storage().nbytes(), name, " is ", tensor.sizes(), " and needs ", needed,
+              " bytes, but its storage has ", tensor.storage().nbytes(), ". Resize the storage and fill it again.");
+}
+
 std::optional<Scalar> scalar_for(c10::ScalarType dtype) {
   switch (dtype) {
     case c10::kBool: return Scalar::Bool;

@@ -33,6 +33,9 @@ inline bool is_lazy(const at::TensorBase& tensor) {
   return tensor.defined() && (tensor.is_neg() || tensor._is_zerotensor());
 }
 
+// Throws if the storage has been freed or shrunk under the tensor, as sharded training does between steps.
+void check_storage(std::string_view name, const at::TensorBase& tensor);
+
 // The largest power of two, up to 16, that divides the address.
 inline int64_t alignment_of(const void* address) {
   const auto bits = reinterpret_cast<uintptr_t>(address) | 16U;

@@ -1,6 +1,8 @@
 #include <gmock/gmock.h>
+#include <sys/resource.h>
 
 #include <bit>
+#include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -148,6 +150,21 @@ TEST_F(Runtime, AnUnwritableCacheIsSkipped) {
   setenv("TORCH_TILE_CACHE_DIR", (folder_ / "file" / "cache").c_str(), 1);
   EXPECT_FALSE(is_cached());
   EXPECT_FALSE(is_cached());
+}
+
+TEST_F(Runtime, AFullDiskLeavesNoPartialEntry) {
+  rlimit usual = {};
+  ASSERT_EQ(getrlimit(RLIMIT_FSIZE, &usual), 0);
+  const rlimit small = {100, usual.rlim_max};
+  const auto handler = std::signal(SIGXFSZ, SIG_IGN);
+  ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &small), 0);
+  write_cache_entry("large", {std::string(1000, 'x')});
+  write_cache_entry("small", {"x"});
+  ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &usual), 0);
+  std::signal(SIGXFSZ, handler);
+  EXPECT_EQ(read_cache_entry("large"), std::nullopt);
+  EXPECT_THAT(read_cache_entry("small"), testing::Optional(ElementsAre("x")));
+  EXPECT_EQ(std::distance(fs::directory_iterator(folder_), {}), 1);
 }
 
 TEST_F(Runtime, TheTargetComesFromTheGpu) {
