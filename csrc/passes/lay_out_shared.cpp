@@ -15,25 +15,9 @@ std::optional<int> matching_dim(const Region& shared, const Region& global) {
   return shared.spanned_dims()[std::ranges::find(spanned, *dim) - spanned.begin()];
 }
 
-// What no fragment's layout could serve: a product's b, and the source of a copy that each thread makes for itself.
-Region* read_by_every_wave(Stmt& stmt) {
-  if (auto* gemm = stmt.as<Gemm>()) return &gemm->b;
-  auto* copy = stmt.as<Copy>();
-  return copy != nullptr && copy->destination.buffer->scope == Scope::Local ? &copy->source : nullptr;
-}
-
 }  // namespace
 
 void lay_out_shared(Kernel& kernel, const Target& /*target*/) {
-  rewrite(kernel.body, [](Stmt& stmt, Block& out) {
-    if (Region* region = read_by_every_wave(stmt); region != nullptr && region->buffer->scope == Scope::Fragment) {
-      const Buffer shared = shared_buffer(region->buffer->name, region->buffer->scalar, region->extents);
-      out.push_back({Copy{*region, shared}, stmt.where});
-      *region = shared;
-    }
-    out.push_back(std::move(stmt));
-  });
-
   std::unordered_map<Buffer, int> contiguous;
   const auto note = [&](const Region& shared, const Region& global) {
     if (shared.buffer->scope != Scope::Shared || global.buffer->scope != Scope::Global) return;

@@ -23,15 +23,12 @@ void prefetch_tensor_maps(Kernel& kernel, const Target& target) {
   kernel.body = b.finish();
 }
 
-void refuse_loose_fragments(Kernel& kernel) {
+void refuse_loose_stores(Kernel& kernel) {
   walk(kernel.body, [](Stmt& stmt) {
-    const auto check = [&](const Buffer& buffer) {
-      if (!buffer || buffer->scope != Scope::Fragment) return;
-      fail_at(stmt.where, "{} is spread over threads, so its elements can be used only inside a parallel loop",
-              buffer->name);
-    };
-    if (const auto* store = stmt.as<Store>()) check(store->buffer);
-    for_each_expr(stmt, [&](Expr& expr) { visit(expr, [&](const Expr& node) { check(node->buffer); }); });
+    const auto* store = stmt.as<Store>();
+    if (store == nullptr || store->buffer->scope != Scope::Fragment) return;
+    fail_at(stmt.where, "{} is spread over threads, so its elements can be written only inside a parallel loop",
+            store->buffer->name);
   });
 }
 
@@ -76,7 +73,7 @@ void lower_tiles(Kernel& kernel, const Target& target) {
     }
     std::ranges::move(b.finish(), std::back_inserter(out));
   });
-  refuse_loose_fragments(kernel);
+  refuse_loose_stores(kernel);
   prefetch_tensor_maps(kernel, target);
 }
 

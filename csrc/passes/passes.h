@@ -6,9 +6,13 @@
 
 namespace tile {
 
+// What a copy or a product reads from memory to find its regions, it reads once and beforehand.
+void settle_origins(Kernel& kernel, const Target& target);
 // For targets whose block is one thread: tiles become memory, and tile operations become loops around vectors.
 void serialize_tiles(Kernel& kernel, const Target& target);
 
+// What no layout could serve, such as a scalar statement or a product's b, reads a shared copy of the fragment.
+void share_fragments(Kernel& kernel, const Target& target);
 // Every shared buffer has a layout, swizzled and contiguous along the same dimension as the memory it is copied from.
 void lay_out_shared(Kernel& kernel, const Target& target);
 // Every product has an instruction, and every fragment and parallel loop a layout. Copies of fragments are loops now.

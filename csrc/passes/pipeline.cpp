@@ -15,7 +15,9 @@ struct Pass {
 };
 
 constexpr auto kPipeline = std::to_array<Pass>({
+    {"settle-origins", settle_origins, Blocks::Any},
     {"serialize-tiles", serialize_tiles, Blocks::Sequential},
+    {"share-fragments", share_fragments, Blocks::Threaded},
     {"lay-out-shared", lay_out_shared, Blocks::Threaded},
     {"infer-layouts", infer_layouts, Blocks::Threaded},
     {"convert-layouts", convert_layouts, Blocks::Threaded},

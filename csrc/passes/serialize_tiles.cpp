@@ -185,15 +185,9 @@ class Serializer {
                  });
   }
 
-  // An origin that is read from memory is read once, before the operation writes anything.
-  static Region settled(Builder& b, Region region) {
-    for (Expr& origin : region.origin) origin = origin->is_data ? b.let("origin", origin) : origin;
-    return region;
-  }
-
   void lower(Builder& b, const Copy& copy) const {
-    const Region source = settled(b, copy.source);
-    const Region destination = settled(b, copy.destination);
+    const Region& source = copy.source;
+    const Region& destination = copy.destination;
     const Shape extents = source.spanned_extents();
     const int64_t lanes =
         std::min(lanes_of(source.buffer->scalar, target_), lanes_of(destination.buffer->scalar, target_));
@@ -247,8 +241,6 @@ class Serializer {
   }
 
   void lower(Builder& b, Gemm gemm) const {
-    gemm.a = settled(b, gemm.a);
-    gemm.b = settled(b, gemm.b);
     gemm.accumulate = b.let("accumulate", gemm.accumulate);
     for (Region* operand : {&gemm.a, &gemm.b}) operand->buffer = Buffer(storage_.home(operand->buffer));
     serial::multiply(b, gemm, target_);

@@ -522,8 +522,22 @@ TEST(InferLayouts, RefusesALayoutForOtherThreads) {
   expect_right(source.with("threads 128", "threads 256"), {1000});
 }
 
-TEST(LowerTiles, RefusesAFragmentsElementOutsideALoop) {
-  EXPECT_THAT([] { lowered(kMove.with("copy f -> y", "y[0] = f[3]"), "sm_80"); },
+TEST(ShareFragments, ScalarStatementsMayReadAnyElement) {
+  for (const char* use : {"y[0] = f[700]", "if f32(f[3]) < f32(f[900]) { copy f -> y } else { copy x[8 +: 1024] -> y }",
+                          "for i = 0 to 4 { let v = f[i * 100]\n y[i] = v }", "copy x[i32(f[5]) +: 1024] -> y"}) {
+    expect_right(kMove.with("copy f -> y", use), {1000});
+  }
+  const Source by_one_thread = kMove.with("copy f -> y", "if thread_index() == 5 { y[0] = f[700] }");
+  const Memory expected = interpret({parse_program(kMove.with("copy f -> y", "y[0] = f[700]").text), {1000}}).value();
+  EXPECT_EQ(fault_on("sm_80", {parse_program(by_one_thread.text), {1000}}, expected), "");
+}
+
+TEST(SettleOrigins, ACopyMayOverwriteItsOwnOrigin) {
+  expect_right(kReverse.with("x[128 +: 128] -> s[128 +: 128]", "x[i32(s[0]) + 5 +: 256] -> s"));
+}
+
+TEST(LowerTiles, RefusesAStoreToAFragmentOutsideALoop) {
+  EXPECT_THAT([] { lowered(kMove.with("copy f -> y", "f[3] = x[0]"), "sm_80"); },
               refuses(kMove.line("copy f") + ": f is spread over threads"));
 }
 

@@ -340,9 +340,9 @@ class Generator {
     b_.copy(again, global_region(true, again->scalar, source.extents));
   }
 
-  // A value that every thread agrees on: from the launch, from a tensor or from a shared tile.
+  // A value that every thread agrees on: from the launch, from a tensor or from a tile.
   Expr uniform_data(int64_t most) {
-    const Buffer tile = known_tile([](const Buffer& each) { return each->scope == Scope::Shared; }, 25);
+    const Buffer tile = known_tile([](const Buffer&) { return true; }, 25);
     if (!tile && chance(70)) return size(below(most + 1), 50);
     const Region input = tile ? part_of(tile, {}) : global_region(false, Scalar::I32, {1});
     const Expr value = cast(Scalar::I32, load(input.buffer, input.origin)) % (most + 1);
