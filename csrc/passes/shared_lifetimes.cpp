@@ -1,6 +1,7 @@
 #include "passes/shared_lifetimes.h"
 
 #include <algorithm>
+#include <map>
 
 #include "passes/parallel_loops.h"
 
@@ -116,6 +117,29 @@ SharedLifetimes::SharedLifetimes(const Kernel& kernel) {
     lifetimes_.push_back({usage.buffer, live});
   }
   spans_ = std::move(survey.spans);
+}
+
+SharedLifetimes::Plan SharedLifetimes::plan() const {
+  // The strictest alignment first leaves no gaps; then the largest, which are the hardest to fit.
+  std::multimap<std::pair<int64_t, int64_t>, Lifetime, std::greater<>> waiting;
+  for (const Lifetime& lifetime : lifetimes_) {
+    waiting.emplace(std::pair(shared_alignment(lifetime.buffer), lifetime.buffer->bytes()), lifetime);
+  }
+  Plan plan;
+  std::multimap<int64_t, Lifetime> placed;  // by address
+  for (const auto& [priority, lifetime] : waiting) {
+    const auto [alignment, bytes] = priority;
+    int64_t address = 0;
+    for (const auto& [start, other] : placed) {
+      const int64_t end = start + other.buffer->bytes();
+      const bool overlaps = start < address + bytes && address < end;
+      if (overlaps && other.live.meets(lifetime.live)) address = round_up(end, alignment);
+    }
+    placed.emplace(address, lifetime);
+    plan.addresses.emplace_back(lifetime.buffer, address);
+    plan.bytes = std::max(plan.bytes, address + bytes);
+  }
+  return plan;
 }
 
 int64_t SharedLifetimes::bytes_live_at(const Stmt& stmt) const {

@@ -18,21 +18,26 @@ class SharedLifetimes {
     bool holds(const Interval& other) const { return first <= other.first && other.last <= last; }
   };
 
+  struct Plan {
+    std::vector<std::pair<Buffer, int64_t>> addresses;
+    int64_t bytes = 0;
+  };
+
+  explicit SharedLifetimes(const Kernel& kernel);
+
+  // Gives each buffer the lowest address that is free for all of its life.
+  Plan plan() const;
+  // The memory taken while a statement of the kernel runs, alignment included.
+  int64_t bytes_live_at(const Stmt& stmt) const;
+
+ private:
   struct Lifetime {
     Buffer buffer;
     Interval live;
   };
 
-  explicit SharedLifetimes(const Kernel& kernel);
-
-  // In order of first use.
-  const std::vector<Lifetime>& lifetimes() const { return lifetimes_; }
-  // The memory taken while a statement of the kernel runs, alignment included.
-  int64_t bytes_live_at(const Stmt& stmt) const;
-
- private:
   std::unordered_map<const Stmt*, Interval> spans_;
-  std::vector<Lifetime> lifetimes_;
+  std::vector<Lifetime> lifetimes_;  // in order of first use
 };
 
 // What a shared buffer's address must be a multiple of.

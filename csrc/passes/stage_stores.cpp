@@ -144,6 +144,8 @@ void stage_stores(Kernel& kernel, const Target& target) {
     }
     if (!strips.empty()) replacements[&stmt] = std::move(strips);
   });
+  if (replacements.empty()) return;
+  Block unstaged = kernel.body;
   rewrite(kernel.body, [&](Stmt& stmt, Block& out) {
     const auto replacement = replacements.extract(&stmt);
     if (replacement.empty()) {
@@ -152,6 +154,8 @@ void stage_stores(Kernel& kernel, const Target& target) {
       std::ranges::move(replacement.mapped(), std::back_inserter(out));
     }
   });
+  // The spare memory may lie in gaps that are too small to use.
+  if (SharedLifetimes(kernel).plan().bytes > target.shared_bytes_per_block) kernel.body = std::move(unstaged);
 }
 
 }  // namespace tile
