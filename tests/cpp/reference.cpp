@@ -46,7 +46,10 @@ void for_each_point(const Shape& extents, FunctionRef<void(const Shape&)> visito
   Shape point(extents.size(), 0);
   for (int64_t left = element_count(extents); left > 0; --left) {
     visitor(point);
-    for (size_t dim = extents.size(); dim-- > 0 && ++point[dim] == extents[dim];) point[dim] = 0;
+    for (size_t dim = extents.size(); dim-- > 0;) {
+      if (++point[dim] < extents[dim]) break;
+      point[dim] = 0;
+    }
   }
 }
 
@@ -348,7 +351,8 @@ void run_on_host(const Call& lowered, const Target& target, std::vector<void*> t
     Shape scalars = sizes_in(lowered, kernel.scalars);
     std::vector<void*> arguments;
     for (const Buffer& pointer : kernel.pointers) {
-      arguments.push_back(&tensors[std::ranges::find(program.tensors, pointer) - program.tensors.begin()]);
+      void*& address = tensors[std::ranges::find(program.tensors, pointer) - program.tensors.begin()];
+      arguments.push_back(static_cast<void*>(&address));
     }
     for (int64_t& scalar : scalars) arguments.push_back(&scalar);
     std::vector<Page> shared(kernel.shared_bytes / sizeof(Page) + 1);
