@@ -25,8 +25,8 @@ struct BufferNode {
   std::string name;
   Scalar scalar = Scalar::F32;
   Scope scope = Scope::Global;
-  Exprs shape;    // i32 or i64; constant unless global
-  Exprs strides;  // global only: i64 elements, not negative
+  Exprs shape;                   // i32 or i64; constant unless global
+  Exprs strides;                 // global only: i64 elements, not negative
   int64_t alignment = 1;         // of the first element, in bytes
   bool spans_cluster = false;    // a fragment that the blocks of a cluster hold together
   std::optional<Layout> layout;  // shared buffers and fragments, once inferred
