@@ -1,7 +1,8 @@
 // What all targets share in turning a kernel's thread IR into an LLVM function. A target's emitter declares the
 // function, binds the parameters, calls emit_body, and supplies the hooks below.
 //
-// Bool is i1 in values and i8 in memory. 16-bit floats are i16 throughout, as the IR does no arithmetic on them.
+// Bool is i1 in values and i8 in memory. Narrower floats than f32 are integers throughout, as the IR does no arithmetic
+// on them.
 #pragma once
 
 #include <llvm/IR/Module.h>
@@ -22,8 +23,6 @@ constexpr unsigned kGlobalSpace = 1;
 constexpr unsigned kSharedSpace = 3;
 
 constexpr int kSharedAlignment = 1024;
-
-constexpr bool is_narrow_float(Scalar scalar) { return scalar == Scalar::F16 || scalar == Scalar::BF16; }
 
 class Emitter {
  public:

@@ -164,6 +164,11 @@ class NvidiaEmitter final : public Emitter {
       case Opcode::ShuffleXor:
         return emit_shuffle(instruction, [&](Value* word, int mask) { return shuffle("bfly", word, mask); });
       case Opcode::LoadPeer: return emit_load_peer(instruction);
+      case Opcode::GridBarrier:
+      case Opcode::Shuffle:
+      case Opcode::Ballot:
+      case Opcode::Print:
+      case Opcode::Abort: unsupported(instruction);
 
       case Opcode::Mma: return emit_mma(instruction);
       case Opcode::LoadMatrix: return emit_load_matrix(instruction);

@@ -68,6 +68,15 @@ Buffer with_layout(const Buffer& buffer, Layout layout) {
   return make_buffer(std::move(node));
 }
 
+Buffer view_of(const Buffer& base, std::string name, Scalar scalar, const Exprs& shape) {
+  BufferNode node = *dense_global_buffer(std::move(name), scalar, shape);
+  node.scope = base->scope;
+  node.alignment = base->scope == Scope::Global ? base->alignment : byte_size(scalar);
+  node.base = base->base ? base->base : base;
+  if (node.scope != Scope::Global) node.strides.clear();
+  return make_buffer(std::move(node));
+}
+
 Expr element_offset(const Buffer& buffer, const Exprs& indices) {
   ensure(static_cast<int>(indices.size()) == buffer->rank() && buffer->scope != Scope::Fragment,
          "an offset needs one index per dimension of a buffer in memory");

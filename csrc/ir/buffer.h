@@ -31,6 +31,8 @@ struct BufferNode {
   bool spans_cluster = false;    // a fragment that the blocks of a cluster hold together
   std::optional<Layout> layout;  // shared buffers and fragments, once inferred
   int64_t address = -1;          // a shared buffer's byte offset in the block's memory, once planned
+  Expr outside;                  // global only: a constant for reads outside the shape to give in place of zero
+  Buffer base;                   // of a view: the buffer whose storage this one names. Tile IR only
 
   int rank() const { return static_cast<int>(shape.size()); }
   Shape constant_shape() const;
@@ -46,6 +48,8 @@ Buffer shared_buffer(std::string name, Scalar scalar, const Shape& shape);
 Buffer fragment_buffer(std::string name, Scalar scalar, const Shape& shape);
 Buffer local_buffer(std::string name, Scalar scalar, const Shape& shape = {1});
 Buffer with_layout(const Buffer& buffer, Layout layout);
+// The bytes of `base` in row-major order, as other elements or in another shape. A global base must be dense.
+Buffer view_of(const Buffer& base, std::string name, Scalar scalar, const Exprs& shape);
 
 // Where an element lies, in elements from the first.
 Expr element_offset(const Buffer& buffer, const Exprs& indices);

@@ -37,6 +37,20 @@ void Builder::store(const Buffer& buffer, Exprs indices, const Expr& value, Here
       where);
 }
 
+void Builder::atomic(Op combine, const Buffer& buffer, Exprs indices, const Expr& value, MemoryOrder order,
+                     Here where) {
+  store(buffer, std::move(indices), value, where);
+  block_.back().as<Store>()->atomic = Atomic{combine, order};
+}
+
+Expr Builder::fetch_atomic(Op combine, const Buffer& buffer, Exprs indices, const Expr& value, MemoryOrder order,
+                           Here where) {
+  const Buffer previous = local_buffer("previous", buffer->scalar);
+  store(buffer, std::move(indices), value, where);
+  block_.back().as<Store>()->atomic = Atomic{combine, order, previous};
+  return let("previous", load(previous, {0}), where);
+}
+
 void Builder::when(const Expr& condition, Body then, Here where) {
   when(condition, then, [] {}, where);
 }
@@ -52,6 +66,14 @@ void Builder::when(const Expr& condition, Body then, Body otherwise, Here where)
 void Builder::loop(const Expr& begin, const Expr& end, const Expr& step, LoopBody body, Here where) {
   add_loop(counted_loop(begin, end, step), body, where);
 }
+
+void Builder::repeat(Body body, Here where) {
+  loop(0, std::numeric_limits<int64_t>::max(), 1, [&](const Expr&) { body(); }, where);
+}
+
+void Builder::break_loop(Here where) { add(Jump{true}, where); }
+
+void Builder::continue_loop(Here where) { add(Jump{false}, where); }
 
 void Builder::pipelined(const Expr& begin, const Expr& end, int stages, LoopBody body, Here where) {
   For loop = counted_loop(begin, end, 1);
@@ -89,7 +111,7 @@ void Builder::fill(const Region& region, const Expr& value, Here where) {
 
 void Builder::gemm(Region a, Region b, Buffer c, const GemmOptions& options, Here where) {
   add(Gemm{std::move(a), std::move(b), std::move(c), options.transpose_a, options.transpose_b, options.accumulate,
-           options.async},
+           options.async, -1, options.tf32},
       where);
 }
 
@@ -101,6 +123,10 @@ void Builder::reduce(Op combine, Buffer source, int dim, Buffer destination, boo
 
 void Builder::instruction(Opcode opcode, Exprs inputs, Exprs outputs, Here where) {
   add(Instruction{opcode, std::move(outputs), std::move(inputs)}, where);
+}
+
+void Builder::message(Opcode opcode, std::vector<std::string> text, Exprs values, Here where) {
+  add(Instruction{opcode, {}, std::move(values), std::move(text)}, where);
 }
 
 void Builder::append(Stmt stmt) { block_.push_back(std::move(stmt)); }

@@ -12,6 +12,7 @@ struct GemmOptions {
   bool transpose_b = false;
   Expr accumulate = true;
   bool async = false;
+  bool tf32 = false;
 };
 
 // Appends statements to a block. Each records its caller's line, for errors and for the simulator's reports.
@@ -31,10 +32,19 @@ class Builder {
   Expr let(std::string name, const Expr& value, Bounds promise, Here where = Location::current());
   // Converts `value` to the buffer's type.
   void store(const Buffer& buffer, Exprs indices, const Expr& value, Here where = Location::current());
+  // The same, as an atomic update of the element. The second gives the value that the element had.
+  void atomic(Op combine, const Buffer& buffer, Exprs indices, const Expr& value,
+              MemoryOrder order = MemoryOrder::Relaxed, Here where = Location::current());
+  Expr fetch_atomic(Op combine, const Buffer& buffer, Exprs indices, const Expr& value,
+                    MemoryOrder order = MemoryOrder::Relaxed, Here where = Location::current());
 
   void when(const Expr& condition, Body then, Here where = Location::current());
   void when(const Expr& condition, Body then, Body otherwise, Here where = Location::current());
   void loop(const Expr& begin, const Expr& end, const Expr& step, LoopBody body, Here where = Location::current());
+  // Runs `body` again and again, until it breaks.
+  void repeat(Body body, Here where = Location::current());
+  void break_loop(Here where = Location::current());
+  void continue_loop(Here where = Location::current());
   void pipelined(const Expr& begin, const Expr& end, int stages, LoopBody body, Here where = Location::current());
   void vectorized(int64_t lanes, LoopBody body, Here where = Location::current());
   void parallel(const Shape& extents, FunctionRef<void(const Exprs&)> body, Here where = Location::current());
@@ -47,6 +57,8 @@ class Builder {
               Here where = Location::current());
 
   void instruction(Opcode opcode, Exprs inputs = {}, Exprs outputs = {}, Here where = Location::current());
+  // Print or Abort. `text` has one piece more than there are values.
+  void message(Opcode opcode, std::vector<std::string> text, Exprs values = {}, Here where = Location::current());
   void append(Stmt stmt);
   void append(Block block);
   // What `body` appends, as a block of its own.

@@ -27,7 +27,7 @@ bool is_well_typed(const ExprNode& node) {
     case Op::Slice:
       return first.scalar == node.type.scalar && node.integer >= 0 && node.integer + node.type.lanes <= first.lanes;
     default:
-      return accepts(node.op, first.scalar) && first.scalar != Scalar::F16 && first.scalar != Scalar::BF16 &&
+      return accepts(node.op, first.scalar) && !is_narrow_float(first.scalar) &&
              std::ranges::all_of(args, [&](const Expr& arg) { return arg->type == first; }) &&
              node.type == (is_comparison(node.op) ? Type(Scalar::Bool, first.lanes) : first);
   }
@@ -46,6 +46,9 @@ struct Signature {
 Signature signature_of(Opcode opcode) {
   switch (opcode) {
     case Opcode::WaveBarrier:
+    case Opcode::GridBarrier:
+    case Opcode::Print:
+    case Opcode::Abort:
     case Opcode::CopyAsyncCommit:
     case Opcode::MbarrierInitFence:
     case Opcode::BulkCommit:
@@ -67,6 +70,8 @@ Signature signature_of(Opcode opcode) {
     case Opcode::AwaitSignal: return {"xx"};
     case Opcode::ShuffleXor:
     case Opcode::LoadMatrix: return {"xC", 1, 1};
+    case Opcode::Ballot: return {"x", 1, 1};
+    case Opcode::Shuffle:
     case Opcode::LoadPeer: return {"xx", 1, 1};
     case Opcode::Mma: return {"CCCxx", 1, 1};
     case Opcode::StoreMatrix: return {"xxC"};
@@ -80,6 +85,20 @@ Signature signature_of(Opcode opcode) {
     case Opcode::WarpgroupWait: return {"C", 0, kAny};
   }
   internal_error("an unknown opcode");
+}
+
+// Of the instructions that kernels in tile IR have use for.
+bool has_right_types(const Instruction& instruction) {
+  const Exprs& in = instruction.inputs;
+  const Exprs& out = instruction.outputs;
+  const auto is_scalar = [](const Expr& expr) { return expr->type.lanes == 1; };
+  switch (instruction.opcode) {
+    case Opcode::Shuffle: return is_scalar(in[0]) && out[0]->type == in[0]->type && in[1]->type == Scalar::I32;
+    case Opcode::Ballot: return in[0]->type == Scalar::Bool && out[0]->type == Scalar::U64;
+    case Opcode::Print:
+    case Opcode::Abort: return std::ranges::all_of(in, is_scalar);
+    default: return true;
+  }
 }
 
 }  // namespace
@@ -139,11 +158,17 @@ void instruction(const Instruction& instruction, const Kernel& kernel, Location 
     }
     if (signature.takes_coordinates) wanted += kernel.tensor_maps[map].dims.size();
   }
+  const bool is_message = instruction.opcode == Opcode::Print || instruction.opcode == Opcode::Abort;
+  if (is_message) wanted = inputs.size();
+  if (instruction.text.size() != (is_message ? wanted + 1 : 0)) {
+    fail_at(where, "{} takes {} pieces of text, not {}", name, is_message ? wanted + 1 : 0, instruction.text.size());
+  }
   if (inputs.size() != wanted) fail_at(where, "{} takes {} inputs, not {}", name, wanted, inputs.size());
   const auto outputs = std::ssize(instruction.outputs);
   if (outputs < signature.min_outputs || outputs > signature.max_outputs) {
     fail_at(where, "{} has {} outputs, not {}", name, signature.max_outputs, outputs);
   }
+  if (!has_right_types(instruction)) fail_at(where, "{}: an operand has the wrong type", name);
 
   // Until loops are unrolled, a counter may stand for a constant.
   const auto is_fixed = [&](const Expr& expr) { return stage != Stage::Thread || expr->op == Op::Constant; };

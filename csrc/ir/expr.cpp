@@ -15,17 +15,20 @@ namespace tile {
 namespace {
 
 constexpr auto kOpNames = std::to_array<std::string_view>(
-    {"constant",     "variable",  "thread_index", "wave_index", "block_index", "cluster_index",
-     "cluster_rank", "elected",   "load",         "address_of", "cast",        "bitcast",
-     "select",       "concat",    "slice",        "splat",      "add",         "sub",
-     "mul",          "div",       "mod",          "trunc_div",  "trunc_mod",   "min",
-     "max",          "and",       "or",           "xor",        "shift_left",  "shift_right",
-     "equal",        "not_equal", "less",         "less_equal", "not",         "neg",
-     "abs",          "floor",     "ceil",         "round",      "trunc",       "sqrt",
-     "rsqrt",        "exp",       "exp2",         "expm1",      "log",         "log2",
-     "log1p",        "sin",       "cos",          "tanh",       "erf",         "pow",
-     "fma",          "fast_exp2"});
-static_assert(kOpNames.size() == static_cast<size_t>(Op::FastExp2) + 1);
+    {"constant",      "variable",  "thread_index", "wave_index", "block_index", "cluster_index",
+     "cluster_rank",  "elected",   "load",         "address_of", "cast",        "bitcast",
+     "select",        "concat",    "slice",        "splat",      "add",         "sub",
+     "mul",           "div",       "mod",          "trunc_div",  "trunc_mod",   "min",
+     "max",           "and",       "or",           "xor",        "shift_left",  "shift_right",
+     "equal",         "not_equal", "less",         "less_equal", "not",         "pop_count",
+     "leading_zeros", "neg",       "abs",          "floor",      "ceil",        "round",
+     "trunc",         "sqrt",      "rsqrt",        "exp",        "exp2",        "expm1",
+     "log",           "log2",      "log1p",        "sin",        "cos",         "tanh",
+     "erf",           "tan",       "asin",         "acos",       "atan",        "sinh",
+     "cosh",          "asinh",     "acosh",        "atanh",      "exp10",       "log10",
+     "erfc",          "pow",       "atan2",        "fmod",       "copy_sign",   "fma",
+     "fast_exp2",     "fast_log2", "fast_div"});
+static_assert(kOpNames.size() == static_cast<size_t>(Op::FastDiv) + 1);
 
 constexpr int64_t kMostBlocks = std::numeric_limits<int32_t>::max();
 
@@ -76,7 +79,7 @@ Expr converted(Scalar scalar, const Expr& value) {
 bool accepts(Op op, Scalar scalar) {
   if (op == Op::Select || is_comparison(op)) return true;
   if (op == Op::Not) return scalar == Scalar::Bool;
-  if (op == Op::FastExp2) return is_float(scalar) && scalar != Scalar::F64;
+  if (op >= Op::FastExp2) return is_float(scalar) && scalar != Scalar::F64;
   if (op >= Op::Neg) return is_float(scalar);
   if (op >= Op::And && op <= Op::Xor) return !is_float(scalar);
   if ((op >= Op::Mod && op <= Op::TruncMod) || op >= Op::ShiftLeft) return is_integer(scalar);
@@ -85,7 +88,7 @@ bool accepts(Op op, Scalar scalar) {
 
 size_t arity(Op op) {
   if (op == Op::Select || op == Op::Fma) return 3;
-  return (op >= Op::Add && op <= Op::LessEqual) || op == Op::Pow ? 2 : 1;
+  return (op >= Op::Add && op <= Op::LessEqual) || (op >= Op::Pow && op <= Op::CopySign) || op == Op::FastDiv ? 2 : 1;
 }
 
 std::string_view name_of(Op op) { return kOpNames[static_cast<size_t>(op)]; }
@@ -166,7 +169,7 @@ Expr apply(Op op, Exprs args) {
   }
   const Scalar scalar = common_scalar(op, args, first);
   if (!accepts(op, scalar)) fail("{} is not defined on {}", name_of(op), name_of(scalar));
-  const bool widens = is_float(scalar) && byte_size(scalar) == 2 && op != Op::Select;
+  const bool widens = is_narrow_float(scalar) && op != Op::Select;
   int lanes = 1;
   for (const Expr& arg : args) lanes = std::max(lanes, arg->type.lanes);
   for (size_t i = 0; i < args.size(); ++i) {

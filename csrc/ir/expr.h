@@ -6,7 +6,7 @@
 // rewritten in ways that hold under wrapping.
 //
 // Floating point is IEEE, rounded to nearest even after every operation, and never reassociated or contracted.
-// Arithmetic on 16-bit floats is built as a cast to f32 and back, so only Cast, Bitcast, Select, Concat, Slice and
+// Arithmetic on narrower floats is built as a cast to f32 and back, so only Cast, Bitcast, Select, Concat, Slice and
 // Load ever see them.
 #pragma once
 
@@ -24,6 +24,7 @@
 
 namespace tile {
 
+// clang-format off
 enum class Op : uint8_t {
   Constant,  // `integer` or `real`; scalar
   Variable,  // `name`; two variables are the same only if they are one node
@@ -40,7 +41,7 @@ enum class Op : uint8_t {
   Load,
   AddressOf,  // args: indices. The i32 address of a shared element or the i64 address of a global one
 
-  Cast,     // float to integer truncates and is undefined out of range; to bool is "not zero"
+  Cast,     // float to integer truncates and is undefined out of range; to bool is "not zero"; to 8 bits saturates
   Bitcast,  // between types of equal size, lanes low first
   Select,   // condition, then, otherwise. Evaluates all three
   Concat,   // scalars and vectors joined into one vector
@@ -48,51 +49,28 @@ enum class Op : uint8_t {
   Splat,    // a scalar in every lane
 
   // Operands and result have one type. Integer division by zero gives an unspecified value and never traps.
-  Add,
-  Sub,
-  Mul,
-  Div,
-  Mod,  // on integers, rounding toward minus infinity; on floats, Div is true division and Mod is absent
-  TruncDiv,
-  TruncMod,  // integers, rounding toward zero
-  Min,
-  Max,  // a NaN operand loses
-  And,
-  Or,
-  Xor,  // integers and bool
-  ShiftLeft,
-  ShiftRight,  // by less than the width; arithmetic on signed types
+  Add, Sub, Mul,
+  Div, Mod,            // on integers, rounding toward minus infinity; on floats, Div is true division and Mod is absent
+  TruncDiv, TruncMod,  // integers, rounding toward zero
+  Min, Max,            // a NaN operand loses
+  And, Or, Xor,        // integers and bool
+  ShiftLeft, ShiftRight,  // by less than the width; arithmetic on signed types
 
   // The result is bool. With a NaN operand only NotEqual is true.
-  Equal,
-  NotEqual,
-  Less,
-  LessEqual,
+  Equal, NotEqual, Less, LessEqual,
 
-  Not,  // bool
+  Not,                     // bool
+  PopCount, LeadingZeros,  // integers
   // f32 and f64 from here on, as accurate as the vendor's math library.
-  Neg,
-  Abs,
-  Floor,
-  Ceil,
-  Round /* ties to even */,
-  Trunc,
-  Sqrt,
-  Rsqrt,
-  Exp,
-  Exp2,
-  Expm1,
-  Log,
-  Log2,
-  Log1p,
-  Sin,
-  Cos,
-  Tanh,
-  Erf,
-  Pow,
-  Fma,
+  Neg, Abs, Floor, Ceil, Round /* ties to even */, Trunc, Sqrt, Rsqrt,
+  Exp, Exp2, Expm1, Log, Log2, Log1p, Sin, Cos, Tanh, Erf,
+  Tan, Asin, Acos, Atan, Sinh, Cosh, Asinh, Acosh, Atanh, Exp10, Log10, Erfc,
+  Pow, Atan2, Fmod /* with the sign of the dividend */, CopySign, Fma,
   FastExp2,  // f32, within 2 ulp, flushing denormal results to zero
+  FastLog2,  // f32, within 2 ulp or 2^-22, and may take a denormal for zero
+  FastDiv,   // f32, within 3 ulp if the divisor's size is from 2^-126 to 2^126, and may take a denormal for zero
 };
+// clang-format on
 
 std::string_view name_of(Op op);
 std::optional<Op> op_named(std::string_view name);
@@ -217,7 +195,7 @@ Expr substitute(const Expr& expr, const Exprs& variables, const Exprs& values);
 
 // The value of an integer or bool expression without loads; `leaf` supplies variables and hardware indices.
 int64_t evaluate(const Expr& expr, FunctionRef<int64_t(const Expr&)> leaf);
-// One integer or bool operation from Add to LessEqual on operands of type `scalar`.
+// One integer or bool operation from Add to LessEqual, or a count of the bits of `a`, on operands of type `scalar`.
 int64_t evaluate(Op op, Scalar scalar, int64_t a, int64_t b);
 
 }  // namespace tile

@@ -16,9 +16,15 @@ enum class Opcode : uint8_t {
   // <- ORDERS_MEMORY. All threads of the cluster. Without ORDERS_MEMORY it publishes only what MbarrierInitFence
   // covers.
   ClusterBarrier,
+  // Orders memory among all threads of the grid, which must fit on the device at once.
+  GridBarrier,
 
   // value <- value, MASK. Each lane gets the scalar of lane (its own ^ MASK).
   ShuffleXor,
+  // value <- value, i32 lane. Each lane gets the scalar of the lane that it names, modulo the size of a wave.
+  Shuffle,
+  // u64 <- bool. A bit for each lane of the wave, the first lowest.
+  Ballot,
   // value <- shared address, rank. Reads a scalar in another block of the cluster.
   LoadPeer,
 
@@ -64,6 +70,11 @@ enum class Opcode : uint8_t {
   WarpgroupWait,
   // <- COUNT, INCREASE. setmaxnreg.
   SetRegisters,
+
+  // <- scalars... Writes Instruction::text and the values as a line of standard output.
+  Print,
+  // <- scalars... Stops the kernel and fails the call, with such a line as the reason.
+  Abort,
 
   // Programmatic dependent launch. Global memory is off limits until AwaitPredecessor.
   AwaitPredecessor,

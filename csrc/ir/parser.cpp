@@ -233,7 +233,8 @@ class Parser {
       node.strides = dense_global_buffer("", node.scalar, node.shape)->strides;
     options([&] {
       return option("align", node.alignment) || flag("spans_cluster", node.spans_cluster) ||
-             option("layout", node.layout) || option("address", node.address);
+             option("layout", node.layout) || option("address", node.address) || option("outside", node.outside) ||
+             option("views", node.base);
     });
     Buffer result = make_buffer(std::move(node));
     exprs_.buffers.declare(in_, name, result);
@@ -279,6 +280,8 @@ class Parser {
       stmt.node = loop(stmt.where);
     } else if (in_.accept("roles")) {
       stmt.node = roles(stmt.where);
+    } else if (in_.at("break") || in_.at("continue")) {
+      stmt.node = Jump{in_.next().text == "break"};
     } else if (in_.accept("let")) {
       stmt.node = let();
     } else if (in_.accept("copy")) {
@@ -312,6 +315,10 @@ class Parser {
     in_.expect("=");
     result.value = exprs_.expr();
     flag("may_defer", result.may_defer);
+    if (in_.accept("atomic")) {
+      Atomic& atomic = result.atomic.emplace(Atomic{operation()});
+      options([&] { return choice(syntax::kMemoryOrderNames, atomic.order) || option("previous", atomic.previous); });
+    }
     return result;
   }
 
@@ -337,7 +344,7 @@ class Parser {
     result.end = exprs_.expr();
     options([&] {
       return option("step", result.step) || choice(syntax::kLoopKindNames, result.kind) ||
-             option("stages", result.stages);
+             option("stages", result.stages) || option("while", result.condition);
     });
     if (!result.step.defined()) result.step = make_node({.type = result.begin->type.scalar, .integer = 1});
     location(where);
@@ -354,6 +361,10 @@ class Parser {
     in_.next();
     Instruction result{.opcode = *opcode, .inputs = expr_list("(", ")")};
     if (in_.accept("->")) result.outputs = separated_exprs();
+    if (in_.accept("text")) {
+      result.text = {in_.string()};
+      while (in_.accept(",")) result.text.push_back(in_.string());
+    }
     return result;
   }
 
@@ -396,7 +407,7 @@ class Parser {
     result.c = exprs_.buffer();
     options([&] {
       return flag("transpose_a", result.transpose_a) || flag("transpose_b", result.transpose_b) ||
-             option("accumulate", result.accumulate) || flag("async", result.async) ||
+             option("accumulate", result.accumulate) || flag("async", result.async) || flag("tf32", result.tf32) ||
              option("instruction", result.instruction);
     });
     return result;
@@ -408,11 +419,16 @@ class Parser {
     return result;
   }
 
-  Reduce reduce() {
-    const std::optional<Op> combine = op_named(in_.peek().text);
-    if (!combine) in_.expected("an operation");
+  Op operation() {
+    const std::optional<Op> op = op_named(in_.peek().text);
+    if (!op) in_.expected("an operation");
     in_.next();
-    Reduce result{.source = exprs_.buffer(), .combine = *combine};
+    return *op;
+  }
+
+  Reduce reduce() {
+    const Op combine = operation();
+    Reduce result{.source = exprs_.buffer(), .combine = combine};
     in_.expect("dim");
     result.dim = in_.small_integer();
     in_.expect("->");
@@ -478,7 +494,7 @@ class Parser {
     options([&] {
       return grid(result) || option("threads", result.threads) || option("cluster", result.cluster) ||
              option("blocks_per_unit", result.blocks_per_unit) || option("shared_bytes", result.shared_bytes) ||
-             flag("overlaps_predecessor", result.overlaps_predecessor);
+             flag("overlaps_predecessor", result.overlaps_predecessor) || flag("cooperative", result.cooperative);
     });
     exprs_.threads = std::max(result.threads, 1);
     const size_t scope = exprs_.buffers.open_scope();

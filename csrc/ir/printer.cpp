@@ -280,6 +280,10 @@ class Printer {
   void put(const Buffer& buffer) {
     if (!buffer) return put("<absent>");
     if (const std::string* name = buffers_.find(buffer.get())) return put(*name);
+    if (buffer->base && buffers_.find(buffer->base.get()) == nullptr) {
+      undeclared_.push_back(buffer->base);
+      buffers_.bind(buffer->base.get(), buffer->base->name);
+    }
     undeclared_.push_back(buffer);
     put(buffers_.bind(buffer.get(), buffer->name));
   }
@@ -291,6 +295,8 @@ class Printer {
     put_flag("spans_cluster", buffer->spans_cluster);
     if (buffer->layout) put(" ", *buffer->layout);
     put_option("address", buffer->address, -1);
+    if (buffer->outside.defined()) put(" outside ", buffer->outside);
+    if (buffer->base) put(" views ", buffer->base);
     put("\n");
   }
 
@@ -366,6 +372,11 @@ class Printer {
     if (!is_true(store.mask)) put(" if ", store.mask);
     put("] = ", store.value);
     put_flag("may_defer", store.may_defer);
+    if (const std::optional<Atomic>& atomic = store.atomic) {
+      put(" atomic ", name_of(atomic->combine));
+      put_flag(syntax::kMemoryOrderNames[static_cast<size_t>(atomic->order)], atomic->order != MemoryOrder::Relaxed);
+      if (atomic->previous) put(" previous ", atomic->previous);
+    }
     put_location(where);
   }
 
@@ -386,9 +397,15 @@ class Printer {
     if (loop.step->type != loop.begin->type || !is_constant(loop.step, 1)) put(" step ", loop.step);
     put_flag(syntax::kLoopKindNames[static_cast<size_t>(loop.kind)], loop.kind != LoopKind::Serial);
     put_option("stages", loop.stages, 0);
+    if (loop.condition.defined()) put(" while ", loop.condition);
     put_location(where);
     put_block(loop.body);
     variables_.close_scope(scope);
+  }
+
+  void put_statement(const Jump& jump, Location where) {
+    put(jump.leaves_loop ? "break" : "continue");
+    put_location(where);
   }
 
   void put_statement(const Instruction& instruction, Location where) {
@@ -397,6 +414,8 @@ class Printer {
     put_separated(instruction.inputs, put_each);
     put(instruction.outputs.empty() ? ")" : ") -> ");
     put_separated(instruction.outputs, put_each);
+    put_flag("text ", !instruction.text.empty());
+    put_separated(instruction.text, [&](const std::string& piece) { put_quoted(piece); });
     put_location(where);
   }
 
@@ -428,6 +447,7 @@ class Printer {
     put_flag("transpose_b", gemm.transpose_b);
     if (!is_true(gemm.accumulate)) put(" accumulate ", gemm.accumulate);
     put_flag("async", gemm.async);
+    put_flag("tf32", gemm.tf32);
     put_option("instruction", gemm.instruction, -1);
     put_location(where);
   }
@@ -487,6 +507,7 @@ class Printer {
     put_option("blocks_per_unit", kernel.blocks_per_unit, 1);
     put_option("shared_bytes", kernel.shared_bytes, 0);
     put_flag("overlaps_predecessor", kernel.overlaps_predecessor);
+    put_flag("cooperative", kernel.cooperative);
     put(" {\n");
 
     // Printing the body finds the buffers that are declared above it.

@@ -32,6 +32,7 @@ struct Kernel {
   Exprs scalars;
   int64_t shared_bytes = 0;
   bool overlaps_predecessor = false;  // runs AwaitPredecessor, so it may be launched before the last kernel has ended
+  bool cooperative = false;           // runs GridBarrier, so all its blocks must be launched together
 };
 
 // What one call runs: kernels, in order. No buffer that is written may overlap another.

@@ -24,12 +24,22 @@ struct Let {
   Expr value;
 };
 
+enum class MemoryOrder : uint8_t { Relaxed, Acquire, Release, AcquireRelease, Sequential };
+
+// Makes a store to global or shared memory replace each element, in one step, with combine(element, value).
+struct Atomic {
+  Op combine = Op::Add;  // Add, Min or Max; on integers also And, Or or Xor
+  MemoryOrder order = MemoryOrder::Relaxed;
+  Buffer previous;  // optional: a local buffer of one element that gets the old value, or zero if nothing is stored
+};
+
 struct Store {
   Buffer buffer;
   Exprs indices;
   Expr value;
   Expr mask = true;        // a scalar, or one per lane on targets with masked vectors
   bool may_defer = false;  // part of an asynchronous copy: need not land before the next CopyAsyncWait
+  std::optional<Atomic> atomic;
 };
 
 struct If {
@@ -53,12 +63,19 @@ struct For {
   Block body;
   LoopKind kind = LoopKind::Serial;
   int stages = 0;
+  Expr condition;  // optional, and reads only local buffers: the loop also ends if this is false before an iteration
+};
+
+// Ends this iteration of the innermost loop, or this point of a parallel one. Tile IR only.
+struct Jump {
+  bool leaves_loop = false;  // and the later iterations too, which a parallel loop cannot do
 };
 
 struct Instruction {
   Opcode opcode = Opcode::Barrier;
   Exprs outputs;
   Exprs inputs;
+  std::vector<std::string> text;  // of a message: what comes before each input, and after the last
 };
 
 // Runs the body, scalar statements only, once for each point and in no particular order.
@@ -95,6 +112,7 @@ struct Gemm {
   Expr accumulate = true;
   bool async = false;    // leave a, b and c alone until a GemmWait covers it
   int instruction = -1;  // index in Target::matrix_instructions, once chosen; -1 for scalar multiply-adds
+  bool tf32 = false;     // f32 operands may lose all but 10 bits of their fraction, where that is faster
 };
 
 // Waits for the last asynchronous product into `accumulator`, and those before it.
@@ -126,7 +144,7 @@ struct Roles {
 };
 
 struct Stmt {
-  std::variant<Let, Store, If, For, Instruction, Parallel, Copy, Gemm, GemmWait, Reduce, Roles> node;
+  std::variant<Let, Store, If, For, Instruction, Parallel, Copy, Gemm, GemmWait, Reduce, Roles, Jump> node;
   Location where;
 
   template <class Node>

@@ -14,6 +14,8 @@ inline constexpr std::array<std::string_view, 4> kScopeNames = {"global", "share
 inline constexpr std::array<std::string_view, 4> kAxisNames = {"register", "thread", "block", "offset"};
 inline constexpr std::array<std::string_view, 3> kLoopKindNames = {"serial", "pipelined", "vectorized"};
 inline constexpr std::array<std::string_view, 3> kCopyModeNames = {"blocking", "async", "bulk"};
+inline constexpr std::array<std::string_view, 5> kMemoryOrderNames = {"relaxed", "acquire", "release",
+                                                                      "acquire_release", "sequential"};
 
 // Words that no variable or buffer may be called. Every other keyword is told apart by its position.
 inline constexpr std::array<std::string_view, 4> kReservedWords = {"true", "false", "if", "lanes"};

@@ -1,5 +1,6 @@
 // Visiting, rewriting and evaluating expressions; declared in expr.h.
 #include <algorithm>
+#include <bit>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -97,6 +98,7 @@ int64_t evaluate(Op op, Scalar scalar, int64_t a, int64_t b) {
   const auto unsigned_a = static_cast<uint64_t>(a);
   const auto unsigned_b = static_cast<uint64_t>(b);
   const auto wrapped = [&](uint64_t bits) { return wrap_to(scalar, static_cast<int64_t>(bits)); };
+  const int unused_bits = 64 - 8 * byte_size(scalar);
   const bool less = is_signed(scalar) ? a < b : unsigned_a < unsigned_b;
   switch (op) {
     case Op::Add: return wrapped(unsigned_a + unsigned_b);
@@ -113,6 +115,8 @@ int64_t evaluate(Op op, Scalar scalar, int64_t a, int64_t b) {
     case Op::Xor: return a ^ b;
     case Op::ShiftLeft: return wrapped(unsigned_a << (b & 63));
     case Op::ShiftRight: return is_signed(scalar) ? a >> (b & 63) : wrapped(unsigned_a >> (b & 63));
+    case Op::PopCount: return std::popcount(unsigned_a << unused_bits);
+    case Op::LeadingZeros: return std::min(std::countl_zero(unsigned_a << unused_bits), 64 - unused_bits);
     case Op::Equal: return a == b ? 1 : 0;
     case Op::NotEqual: return a != b ? 1 : 0;
     case Op::Less: return less ? 1 : 0;
@@ -131,6 +135,8 @@ int64_t evaluate(const Expr& expr, FunctionRef<int64_t(const Expr&)> leaf) {
     case Op::Bitcast: return wrap_to(scalar, operand(0));
     case Op::Select: return operand(operand(0) != 0 ? 1 : 2);
     case Op::Not: return operand(0) ^ 1;
+    case Op::PopCount:
+    case Op::LeadingZeros: return evaluate(expr->op, scalar, operand(0), 0);
     default:
       ensure(expr->args.size() == 2, "only integer arithmetic can be evaluated");
       return evaluate(expr->op, expr->args[0]->type.scalar, operand(0), operand(1));

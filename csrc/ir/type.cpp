@@ -17,7 +17,7 @@ struct ScalarFacts {
   int max_exponent = 0;
 };
 
-constexpr std::array<ScalarFacts, 13> kScalars = {{{"bool", 1},
+constexpr std::array<ScalarFacts, 17> kScalars = {{{"bool", 1},
                                                    {"i8", 1},
                                                    {"u8", 1},
                                                    {"i16", 2},
@@ -26,6 +26,10 @@ constexpr std::array<ScalarFacts, 13> kScalars = {{{"bool", 1},
                                                    {"u32", 4},
                                                    {"i64", 8},
                                                    {"u64", 8},
+                                                   {"e4m3", 1},
+                                                   {"e5m2", 1},
+                                                   {"e4m3fnuz", 1},
+                                                   {"e5m2fnuz", 1},
                                                    {"f16", 2, 11, 15},
                                                    {"bf16", 2, 8, 127},
                                                    {"f32", 4, 24, 127},
@@ -46,7 +50,36 @@ std::optional<Scalar> scalar_named(std::string_view name) {
   return std::nullopt;
 }
 
+Float8Format float8_format(Scalar scalar) {
+  constexpr std::array<Float8Format, 4> kFormats = {
+      {{3, 7, 0x7E, 0x7F}, {2, 15, 0x7B, 0x7F}, {3, 8, 0x7F, 0x80}, {2, 16, 0x7F, 0x80}}};
+  return kFormats.at(static_cast<size_t>(scalar) - static_cast<size_t>(Scalar::E4M3));
+}
+
+double float8_value(Scalar scalar, uint8_t bits) {
+  const Float8Format format = float8_format(scalar);
+  const int magnitude = bits & 0x7F;
+  const double sign = bits == magnitude ? 1 : -1;
+  if (format.has_infinity() && magnitude == format.largest + 1) return sign * std::numeric_limits<double>::infinity();
+  if (bits == format.nan || magnitude > format.largest) return std::numeric_limits<double>::quiet_NaN();
+  const int exponent = std::max(magnitude >> format.fraction_bits, 1);
+  const int significand = magnitude - ((exponent - 1) << format.fraction_bits);
+  return sign * std::ldexp(significand, exponent - format.bias - format.fraction_bits);
+}
+
+uint8_t float8_bits(Scalar scalar, double value) {
+  const Float8Format format = float8_format(scalar);
+  if (std::isnan(value)) return format.nan;
+  const double size = std::min(std::abs(value), float8_value(scalar, format.largest));
+  const int exponent = std::max(std::ilogb(size), 1 - format.bias);
+  const auto significand = static_cast<int>(std::nearbyint(std::ldexp(size, format.fraction_bits - exponent)));
+  const int magnitude = ((exponent + format.bias - 1) << format.fraction_bits) + significand;
+  const bool is_negative = std::signbit(value) && (magnitude != 0 || format.has_negative_zero());
+  return magnitude | (is_negative ? 0x80 : 0);
+}
+
 double round_to(Scalar scalar, double value) {
+  if (is_float8(scalar)) return float8_value(scalar, float8_bits(scalar, value));
   if (scalar == Scalar::F64 || value == 0 || !std::isfinite(value)) return value;
   const ScalarFacts& type = facts(scalar);
   const int last_place = std::max(std::ilogb(value), 1 - type.max_exponent) - (type.precision - 1);

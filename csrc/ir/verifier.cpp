@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_set>
+#include <utility>
 
 #include "ir/bounds.h"
 #include "ir/checks.h"
@@ -76,6 +77,16 @@ class Verifier {
   void declare(const Buffer& buffer) {
     if (buffer->scope != Scope::Global) fail("{} is a tensor or a workspace, so it must be global", buffer->name);
     if (!globals_.insert(buffer.get()).second) fail("{} is declared twice", buffer->name);
+    if (buffer->base) fail("{} is a tensor or a workspace, so it cannot be a view", buffer->name);
+    check_global(buffer);
+  }
+
+  void check_global(const Buffer& buffer) {
+    if (const Expr& outside = buffer->outside;
+        outside.defined() && (outside->op != Op::Constant || outside->type != buffer->scalar)) {
+      fail("outside {}, reads must give a constant of {}, not {}", buffer->name, name_of(buffer->scalar),
+           print(outside));
+    }
     if (buffer->strides.size() != buffer->shape.size()) {
       fail("{} has {} dimensions but {} strides", buffer->name, buffer->rank(), buffer->strides.size());
     }
@@ -95,6 +106,7 @@ class Verifier {
   void check(const Buffer& buffer) {
     if (!buffer) fail_at(where_, "a buffer is missing");
     if (!checked_.insert(buffer.get()).second) return;
+    if (buffer->base) return check_view(buffer);
     if (buffer->scope != Scope::Global) return check_on_chip(*buffer);
     check_declared(buffer);
     if (stage_ == Stage::Thread && std::ranges::count(kernel_->pointers, buffer) == 0) {
@@ -102,7 +114,35 @@ class Verifier {
     }
   }
 
+  void check_view(const Buffer& view) {
+    const Buffer& base = view->base;
+    if (stage_ != Stage::Tile || base->base || base->scope != view->scope) {
+      fail_at(where_, "{} must be in tile IR, and in the scope of {}, which must not itself be a view", view->name,
+              base->name);
+    }
+    check(base);
+    if (view->scope == Scope::Global) {
+      check_global(view);
+    } else {
+      check_on_chip(*view);
+    }
+    if (view->scalar != base->scalar && (view->scalar == Scalar::Bool || base->scalar == Scalar::Bool)) {
+      fail_at(where_, "{} views {} as {}, but only a bool can be seen as a bool", view->name, name_of(base->scalar),
+              name_of(view->scalar));
+    }
+    const auto bytes = [](const Buffer& buffer) {
+      Expr size = constant(Scalar::I64, byte_size(buffer->scalar));
+      for (const Expr& extent : buffer->shape) size = size * extent;
+      return size;
+    };
+    if (is_constant(equal(bytes(view), bytes(base)), 0)) {
+      fail_at(where_, "{} has {} bytes, but {}, which it views, has {}", view->name,
+              print(cast(Scalar::I32, bytes(view))), base->name, print(cast(Scalar::I32, bytes(base))));
+    }
+  }
+
   void check_on_chip(const BufferNode& buffer) const {
+    if (buffer.outside.defined()) fail_at(where_, "{} is on chip, so it cannot be read outside its shape", buffer.name);
     for (const Expr& size : buffer.shape) {
       if (as_integer(size).value_or(0) < 1) {
         fail_at(where_, "{} is on chip, so its sizes must be positive constants, not {}", buffer.name, print(size));
@@ -174,6 +214,35 @@ class Verifier {
       fail_at(where_, "{} holds {}, but the value stored is {}", store.buffer->name, name_of(store.buffer->scalar),
               to_string(store.value->type));
     }
+    if (store.atomic) check_atomic(store, *store.atomic);
+  }
+
+  void check_atomic(const Store& store, const Atomic& atomic) {
+    const Buffer& buffer = store.buffer;
+    const Op op = atomic.combine;
+    if (buffer->scope != Scope::Global && buffer->scope != Scope::Shared) {
+      fail_at(where_, "atomic: {} lives in registers. Use a global or a shared buffer", buffer->name);
+    }
+    const bool is_listed = op == Op::Add || (op >= Op::Min && op <= Op::Xor);
+    if (!is_listed || !accepts(op, buffer->scalar) || buffer->scalar == Scalar::Bool || is_float8(buffer->scalar)) {
+      fail_at(where_, "atomic: there is no {} of {}", name_of(op), name_of(buffer->scalar));
+    }
+    if (store.may_defer) fail_at(where_, "atomic: the update of {} cannot be deferred", buffer->name);
+    const Buffer& previous = atomic.previous;
+    if (!previous) return;
+    check(previous);
+    if (previous->scope != Scope::Local || previous->base || store.value->type != previous->scalar ||
+        previous->constant_shape() != Shape{1}) {
+      fail_at(where_, "atomic: {} must be a local buffer of one {}", previous->name, to_string(store.value->type));
+    }
+  }
+
+  void check_node(const Jump& jump) const {
+    const char* name = jump.leaves_loop ? "break" : "continue";
+    if (stage_ != Stage::Tile) fail_at(where_, "{}: a jump remains after jumps were lowered", name);
+    if (serial_loops_ > 0 || (in_parallel_ && !jump.leaves_loop)) return;
+    fail_at(where_, "{}: {}", name,
+            in_parallel_ ? "the points of a parallel loop have no order, so none can end it" : "there is no loop here");
   }
 
   void check_node(const If& branch) {
@@ -198,9 +267,16 @@ class Verifier {
       fail_at(where_, "for: a vectorized loop runs from 0 to a constant by 1, not from {} to {} by {}",
               print(loop.begin), print(loop.end), print(loop.step));
     }
+    const auto reads_memory = [](const Expr& node) { return node->buffer && node->buffer->scope != Scope::Local; };
+    if (loop.condition.defined() && (loop.kind != LoopKind::Serial || loop.condition->type != Scalar::Bool ||
+                                     contains(loop.condition, reads_memory))) {
+      fail_at(where_, "for: only a serial loop has a condition, which is a bool that reads only local buffers");
+    }
     scoped([&] {
       bind(loop.variable);
+      ++serial_loops_;
       check(loop.body);
+      --serial_loops_;
     });
   }
 
@@ -222,7 +298,9 @@ class Verifier {
         if (!checks::is_index(variable->type)) fail_at(where_, "parallel: {} must be an integer", variable->name);
       }
       in_parallel_ = true;
+      const int outer_loops = std::exchange(serial_loops_, 0);
       check(loop.body);
+      serial_loops_ = outer_loops;
       in_parallel_ = false;
     });
   }
@@ -305,6 +383,7 @@ class Verifier {
   Location where_;
   int depth_ = 0;
   bool in_parallel_ = false;
+  int serial_loops_ = 0;  // around the statement, inside any parallel one
   std::vector<const ExprNode*> bound_;
   std::unordered_set<const ExprNode*> visible_;
   std::unordered_set<const ExprNode*> unpassed_;  // the program's scalars that are not the kernel's

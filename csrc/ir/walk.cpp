@@ -18,6 +18,7 @@ std::vector<Region*> regions(Stmt& stmt) {
 std::vector<Buffer*> whole_buffers(Stmt& stmt) {
   if (auto* gemm = stmt.as<Gemm>()) return {&gemm->c};
   if (auto* wait = stmt.as<GemmWait>()) return {&wait->accumulator};
+  if (auto* store = stmt.as<Store>(); store != nullptr && store->atomic) return {&store->atomic->previous};
   if (auto* reduce = stmt.as<Reduce>()) return {&reduce->source, &reduce->destination, &reduce->scratch};
   return {};
 }
@@ -111,6 +112,7 @@ void for_each_expr(Stmt& stmt, FunctionRef<void(Expr&)> visitor) {
     visitor(branch->condition);
   } else if (auto* loop = stmt.as<For>()) {
     for (Expr* bound : {&loop->begin, &loop->end, &loop->step}) visitor(*bound);
+    if (loop->condition.defined()) visitor(loop->condition);
   } else if (auto* instruction = stmt.as<Instruction>()) {
     each(instruction->outputs);
     each(instruction->inputs);
@@ -139,7 +141,9 @@ std::vector<Access> own_accesses(const Stmt& stmt) {
   std::vector<Access> result;
   for_each_expr(stmt, [&](const Expr& expr) { add_expression_accesses(expr, result); });
   if (const auto* store = stmt.as<Store>()) {
+    if (store->atomic) result.push_back({store->buffer, false, store->indices});
     result.push_back({store->buffer, true, store->indices});
+    if (store->atomic && store->atomic->previous) result.push_back({store->atomic->previous, true, {0}});
   } else if (const auto* instruction = stmt.as<Instruction>()) {
     for (const Expr& output : instruction->outputs) result.push_back({output->buffer, true});
   } else if (const auto* copy = stmt.as<Copy>()) {

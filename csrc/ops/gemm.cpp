@@ -11,7 +11,7 @@ namespace {
 
 bool is_supported(c10::ScalarType dtype) {
   const std::optional<Scalar> scalar = scalar_for(dtype);
-  return scalar && is_float(*scalar);
+  return scalar && is_float(*scalar) && !is_float8(*scalar);
 }
 
 std::string dtype_name(c10::ScalarType dtype) { return std::string(c10::getDtypeNames(dtype).first); }

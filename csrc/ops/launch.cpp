@@ -119,6 +119,10 @@ std::optional<Scalar> scalar_for(c10::ScalarType dtype) {
     case c10::kUInt32: return Scalar::U32;
     case c10::kLong: return Scalar::I64;
     case c10::kUInt64: return Scalar::U64;
+    case c10::kFloat8_e4m3fn: return Scalar::E4M3;
+    case c10::kFloat8_e5m2: return Scalar::E5M2;
+    case c10::kFloat8_e4m3fnuz: return Scalar::E4M3FNUZ;
+    case c10::kFloat8_e5m2fnuz: return Scalar::E5M2FNUZ;
     case c10::kHalf: return Scalar::F16;
     case c10::kBFloat16: return Scalar::BF16;
     case c10::kFloat: return Scalar::F32;

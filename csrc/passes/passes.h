@@ -8,9 +8,15 @@ namespace tile {
 
 // What a copy or a product reads from memory to find its regions, it reads once and beforehand.
 void settle_origins(Kernel& kernel, const Target& target);
+// No buffer is a view.
+void resolve_views(Kernel& kernel, const Target& target);
+// No statement jumps. Flags skip the rest of an iteration, and end a loop through its condition.
+void lower_jumps(Kernel& kernel, const Target& target);
 // For targets whose block is one thread: tiles become memory, and tile operations become loops around vectors.
 void serialize_tiles(Kernel& kernel, const Target& target);
 
+// A fragment that scalar statements write is whole in every thread, or has moved to shared memory.
+void replicate_fragments(Kernel& kernel, const Target& target);
 // What no layout could serve, such as a scalar statement or a product's b, reads a shared copy of the fragment.
 void share_fragments(Kernel& kernel, const Target& target);
 // Every shared buffer has a layout, swizzled and contiguous along the same dimension as the memory it is copied from.
@@ -36,6 +42,7 @@ void insert_barriers(Kernel& kernel, const Target& target);
 // Tile operations become each thread's own statements, and fragments its registers.
 void lower_tiles(Kernel& kernel, const Target& target);
 // The kernel starts while its predecessor drains, and waits for it just before touching global memory.
+// One with a grid barrier is launched cooperatively instead.
 void overlap_launch(Kernel& kernel, const Target& target);
 // Roles become branches on the wave's index, each with its own register budget.
 void lower_roles(Kernel& kernel, const Target& target);

@@ -124,6 +124,7 @@ class KernelLaunch {
     if (kernel.cluster > 1) {
       attributes_.push_back({cuda::LaunchAttributeId::ClusterDimension, {static_cast<uint32_t>(kernel.cluster), 1, 1}});
     }
+    if (kernel.cooperative) attributes_.push_back({cuda::LaunchAttributeId::Cooperative, {1}});
     if (kernel.overlaps_predecessor) {
       attributes_.push_back({cuda::LaunchAttributeId::ProgrammaticStreamSerialization, {1}});
     }

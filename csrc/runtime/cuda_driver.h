@@ -14,7 +14,7 @@ using Function = struct OpaqueFunction*;
 
 enum class DeviceAttribute { Multiprocessors = 16, CapabilityMajor = 75, CapabilityMinor = 76 };
 enum class FunctionAttribute { MaxDynamicSharedBytes = 8, NonPortableClusterSize = 14 };
-enum class LaunchAttributeId { ClusterDimension = 4, ProgrammaticStreamSerialization = 6 };
+enum class LaunchAttributeId { Cooperative = 2, ClusterDimension = 4, ProgrammaticStreamSerialization = 6 };
 enum class CaptureMode { Relaxed = 2 };
 enum class DataType { U8 = 0, U16 = 1, U32 = 2, U64 = 4 };
 enum class Interleave { None = 0 };

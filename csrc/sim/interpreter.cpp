@@ -155,6 +155,11 @@ bool Cluster::call(Wave& wave, const Call& call) {
     case Opcode::ClusterBarrier: cluster_barrier(wave, call); break;
     case Opcode::ShuffleXor: shuffle(wave, call); break;
     case Opcode::LoadPeer: load_peer(wave, call); break;
+    case Opcode::GridBarrier:
+    case Opcode::Shuffle:
+    case Opcode::Ballot:
+    case Opcode::Print:
+    case Opcode::Abort: fault(wave, "{} cannot be simulated yet", name_of(call.opcode));
     case Opcode::Mma: multiply(wave, call); break;
     case Opcode::LoadMatrix:
     case Opcode::StoreMatrix: move_matrices(wave, call); break;

@@ -23,6 +23,7 @@ struct MatrixInstruction {
   // Warpgroup instructions run asynchronously, read b (and a, unless it is in registers) from shared memory, and grow
   // along N by repeating `c` up to this width. Zero for the others.
   int64_t widest_n = 0;
+  bool tf32 = false;  // reads only 10 bits of the fraction of an f32
 
   bool is_warpgroup() const { return widest_n != 0; }
   int64_t m() const { return c.shape()[0]; }
@@ -50,12 +51,14 @@ struct Target {
   int vector_bytes = 16;        // the widest access
   bool masked_vectors = false;  // vector accesses take a mask per lane and need no more alignment than an element
 
-  bool async_copy = false;         // CopyAsync
-  bool bulk_copy = false;          // tensor maps and mbarriers
-  bool load_matrix = false;        // LoadMatrix
-  bool store_matrix = false;       // StoreMatrix
-  bool movable_registers = false;  // SetRegisters
-  bool dependent_launch = false;   // AwaitPredecessor
+  bool async_copy = false;          // CopyAsync
+  bool bulk_copy = false;           // tensor maps and mbarriers
+  bool load_matrix = false;         // LoadMatrix
+  bool store_matrix = false;        // StoreMatrix
+  bool movable_registers = false;   // SetRegisters
+  bool dependent_launch = false;    // AwaitPredecessor
+  bool float8_conversions = false;  // between pairs of E4M3 or E5M2 and wider floats
+  bool wide_atomics = false;        // adds of bf16, and of up to 16 bytes of floats in global memory
 
   std::vector<MatrixInstruction> matrix_instructions;  // best first
 

@@ -194,6 +194,7 @@ class Interpreter {
   void execute(const Let& let) { variables_[let.variable.get()] = value(let.value); }
   void execute(const If& branch) { run(value(branch.condition) != 0 ? branch.then : branch.otherwise); }
   static void execute(const GemmWait&) {}
+  static void execute(const Jump&) { internal_error("the reference takes no jumps"); }
   static void execute(const Instruction&) { internal_error("instructions have no plain meaning"); }
 
   void execute(const Roles& split) {

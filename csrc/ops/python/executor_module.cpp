@@ -91,7 +91,9 @@ std::vector<Argument> to_arguments(py::handle objects) {
 }
 
 std::optional<Scalar> to_scalar(py::handle dtype) {
-  return THPDtype_Check(dtype.ptr()) ? scalar_for(unwrap<THPDtype>(dtype).scalar_type) : std::nullopt;
+  const auto scalar = THPDtype_Check(dtype.ptr()) ? scalar_for(unwrap<THPDtype>(dtype).scalar_type) : std::nullopt;
+  // Our conversions to 8-bit floats saturate, and PyTorch's need not.
+  return scalar && is_float8(*scalar) ? std::nullopt : scalar;
 }
 
 struct GraphBuilder {
