@@ -73,8 +73,6 @@ void bind_expr(nb::module_& module) {
            [](const Expr& expr, const Exprs& old, const Exprs& now) { return substitute(expr, old, now); })
       .def("__str__", [](const Expr& expr) { return print(expr); });
 
-  module.def("has_scalar", [](std::string_view name) { return scalar_named(name).has_value(); });
-  module.def("has_op", [](std::string_view name) { return op_named(name).has_value(); });
   module.def("constant", [](std::string_view type, int64_t value) { return constant(known_scalar(type), value); });
   module.def("real_constant", [](std::string_view type, double x) { return real_constant(known_scalar(type), x); });
   module.def("variable", [](std::string name, std::string_view type, BoundsTuple bounds) {
@@ -93,6 +91,13 @@ void bind_expr(nb::module_& module) {
   module.def("concat", &concat);
   module.def("lanes_of", [](const Expr& vector, int first, int lanes) { return slice(vector, first, lanes); });
   module.def("load", [](const BufferHandle& from, const Exprs& indices) { return load(from.buffer, indices); });
+  module.def("decode_nibble",
+             [](std::string_view kind, const Expr& bits) { return decode_nibble(known_nibble(kind), bits); });
+  module.def("encode_nibble",
+             [](std::string_view kind, const Expr& value) { return encode_nibble(known_nibble(kind), value); });
+  module.def("load_nibble", [](std::string_view kind, const BufferHandle& from, Exprs indices) {
+    return load_nibble(known_nibble(kind), from.buffer, std::move(indices));
+  });
   module.def("only_where", &only_where);
 }
 
@@ -115,6 +120,9 @@ void bind_buffer(nb::module_& module) {
   });
   module.def("local_buffer", [](std::string name, std::string_view type, const Shape& shape) {
     return BufferHandle{local_buffer(std::move(name), known_scalar(type), shape)};
+  });
+  module.def("view_of", [](const BufferHandle& base, std::string name, std::string_view type, const Exprs& shape) {
+    return BufferHandle{view_of(base.buffer, std::move(name), known_scalar(type), shape)};
   });
 
   nb::class_<Region>(module, "Region")

@@ -9,6 +9,8 @@
 #include <algorithm>
 
 #include "ir/builder.h"
+#include "ir/compose.h"
+#include "ir/syntax.h"
 #include "ir/text.h"
 #include "ir/verifier.h"
 #include "ir/walk.h"
@@ -34,6 +36,14 @@ std::vector<BufferHandle> wrapped(const std::vector<Buffer>& buffers) {
   return handles;
 }
 
+MemoryOrder known_order(std::string_view name) { return enumerator<MemoryOrder>(syntax::kMemoryOrderNames, name); }
+
+Opcode known_opcode(std::string_view name) {
+  const std::optional<Opcode> opcode = opcode_named(name);
+  if (!opcode) fail("there is no instruction {}", name);
+  return *opcode;
+}
+
 void add_loop(Builder& self, Location where, const Expr& counter, const std::array<Expr, 3>& range, int stages,
               Builder& body) {
   const LoopKind kind = stages > 0 ? LoopKind::Pipelined : LoopKind::Serial;
@@ -55,13 +65,45 @@ void bind_scalar_statements(nb::class_<Builder>& builder) {
            [](Builder& self, Location where, const Expr& counter, int64_t lanes, Builder& body) {
              self.append({For{counter, 0, lanes, 1, body.finish(), LoopKind::Vectorized}, where});
            })
-      .def("instruction",
-           [](Builder& self, Location where, std::string_view name, Exprs inputs, Exprs outputs) {
-             const std::optional<Opcode> opcode = opcode_named(name);
-             if (!opcode) fail("there is no instruction {}", name);
-             self.instruction(*opcode, std::move(inputs), std::move(outputs), where);
-           })
+      .def("repeat", [](Builder& self, Location where,
+                        Builder& body) { self.repeat([&] { self.append(body.finish()); }, where); })
+      .def("jump", [](Builder& self, Location where, bool leaves_loop) { self.append({Jump{leaves_loop}, where}); })
+      .def("instruction", [](Builder& self, Location where, std::string_view name,
+                             Exprs inputs) { self.instruction(known_opcode(name), std::move(inputs), {}, where); })
+      .def("message", [](Builder& self, Location where, std::string_view name, std::vector<std::string> text,
+                         Exprs values) { self.message(known_opcode(name), std::move(text), std::move(values), where); })
       .def("extend", [](Builder& self, Builder& other) { self.append(other.finish()); });
+}
+
+void bind_composed_operations(nb::class_<Builder>& builder) {
+  builder
+      .def("atomic",
+           [](Builder& self, Location where, std::string_view combine, const BufferHandle& to, Exprs indices,
+              const Expr& value, std::string_view order) {
+             self.atomic(known_op(combine), to.buffer, std::move(indices), value, known_order(order), where);
+           })
+      .def("fetch_atomic",
+           [](Builder& self, Location where, std::string_view combine, const BufferHandle& to, Exprs indices,
+              const Expr& value, std::string_view order) {
+             return self.fetch_atomic(known_op(combine), to.buffer, std::move(indices), value, known_order(order),
+                                      where);
+           })
+      .def("store_nibble",
+           [](Builder& self, Location where, std::string_view kind, const BufferHandle& to, Exprs indices,
+              const Expr& value) {
+             store_nibble(self, known_nibble(kind), to.buffer, std::move(indices), value, where);
+           })
+      .def("scan", [](Builder& self, Location where, std::string_view combine, const Region& source, int dim,
+                      const Region& destination,
+                      bool reverse) { scan(self, known_op(combine), source, dim, destination, reverse, where); })
+      .def("shuffle",
+           [](Builder& self, Location where, std::string_view kind, const Expr& value, const Expr& operand, int width,
+              const Expr& lane) {
+             constexpr std::array<std::string_view, 4> kKinds = {"index", "up", "down", "xor"};
+             return shuffle(self, enumerator<ShuffleKind>(kKinds, kind), value, operand, width, lane, where);
+           })
+      .def("ballot",
+           [](Builder& self, Location where, const Expr& condition) { return ballot(self, condition, where); });
 }
 
 void bind_tile_operations(nb::class_<Builder>& builder) {
@@ -74,8 +116,10 @@ void bind_tile_operations(nb::class_<Builder>& builder) {
                       Region destination) { self.copy(std::move(source), std::move(destination), where); })
       .def("gemm",
            [](Builder& self, Location where, Region a, Region b, const BufferHandle& c, bool transpose_a,
-              bool transpose_b, const Expr& accumulate) {
-             self.gemm(std::move(a), std::move(b), c.buffer, {transpose_a, transpose_b, accumulate}, where);
+              bool transpose_b, const Expr& accumulate, bool tf32) {
+             self.gemm(std::move(a), std::move(b), c.buffer,
+                       {.transpose_a = transpose_a, .transpose_b = transpose_b, .accumulate = accumulate, .tf32 = tf32},
+                       where);
            })
       .def("reduce", [](Builder& self, Location where, std::string_view combine, const BufferHandle& source, int dim,
                         const BufferHandle& destination, bool accumulate) {
@@ -84,9 +128,11 @@ void bind_tile_operations(nb::class_<Builder>& builder) {
 }
 
 bool any_access(const Program& program, const Buffer& buffer, bool only_writes) {
-  return std::ranges::any_of(program.kernels, [&](const Kernel& kernel) {
-    return only_writes ? writes(kernel.body, buffer) : std::ranges::count(buffers_in(kernel.body), buffer) != 0;
-  });
+  const auto matches = [&](const Access& access) {
+    return (access.buffer == buffer || access.buffer->base == buffer) && (access.writes || !only_writes);
+  };
+  return std::ranges::any_of(program.kernels,
+                             [&](const Kernel& kernel) { return std::ranges::any_of(accesses(kernel.body), matches); });
 }
 
 void bind_program(nb::module_& module) {
@@ -123,6 +169,7 @@ void bind_statements(nb::module_& module) {
   nb::class_<Builder> builder(module, "Builder");
   builder.def(nb::init<>());
   bind_scalar_statements(builder);
+  bind_composed_operations(builder);
   bind_tile_operations(builder);
   bind_program(module);
 }

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_tile import _C
-from torch_tile.language.errors import fail, unsupported
+from torch_tile.language.errors import fail
 
 if TYPE_CHECKING:
     from torch_tile.language.values import Value
@@ -22,12 +21,12 @@ _TYPES = {
     **{f"float{bits}": (f"f{bits}", bits, f"float{bits}") for bits in (16, 32, 64)},
     "bfloat16": ("bf16", 16, "bfloat16"),
     "tfloat32": ("f32", 32, "float32"),
-    "float8_e4m3fn": ("f8e4m3", 8, "float8_e4m3fn"),
-    "float8_e4m3fnuz": ("f8e4m3fnuz", 8, "float8_e4m3fnuz"),
-    "float8_e5m2": ("f8e5m2", 8, "float8_e5m2"),
-    "float8_e5m2fnuz": ("f8e5m2fnuz", 8, "float8_e5m2fnuz"),
-    "float8_e8m0fnu": ("f8e8m0", 8, "float8_e8m0fnu"),
-    "float4_e2m1fn": ("f4e2m1", 4, "float4_e2m1fn_x2"),
+    "float8_e4m3fn": ("e4m3", 8, "float8_e4m3fn"),
+    "float8_e4m3fnuz": ("e4m3fnuz", 8, "float8_e4m3fnuz"),
+    "float8_e5m2": ("e5m2", 8, "float8_e5m2"),
+    "float8_e5m2fnuz": ("e5m2fnuz", 8, "float8_e5m2fnuz"),
+    "float8_e8m0fnu": ("e8m0", 8, "float8_e8m0fnu"),
+    "float4_e2m1fn": ("e2m1", 4, "float4_e2m1fn_x2"),
 }
 _ALIASES = {
     "float": "float32",
@@ -59,9 +58,9 @@ class DType(str):
         return super().__new__(cls, name)
 
     def __call__(self, value: Any) -> Value:
-        from torch_tile.language.values import convert
+        from torch_tile.language.encodings import rounded
 
-        return convert(value, self)
+        return rounded(value, self)
 
     @property
     def bits(self) -> int:
@@ -81,6 +80,11 @@ class DType(str):
         return max(8 // self.bits, 1)
 
     @property
+    def is_encoded(self) -> bool:
+        """Whether the type is only stored, and its elements are read as a wider one."""
+        return self.bits == 4 or self == "float8_e8m0fnu"
+
+    @property
     def is_float(self) -> bool:
         return "float" in self
 
@@ -95,10 +99,7 @@ class DType(str):
     @property
     def scalar(self) -> str:
         """The IR's name."""
-        name = _TYPES[self][0]
-        if not _C.has_scalar(name):
-            unsupported(f"the dtype {self} is not supported")
-        return name
+        return _TYPES[self][0]
 
     def as_torch(self) -> torch.dtype:
         stored: torch.dtype = getattr(torch, _TYPES[self][2])
@@ -106,6 +107,7 @@ class DType(str):
 
 
 BOOL, INT32, INT64, FLOAT32 = DType("bool"), DType("int32"), DType("int64"), DType("float32")
+UINT8, UINT32, UINT64 = DType("uint8"), DType("uint32"), DType("uint64")
 OF_SCALAR = {facts[0]: DType(name) for name, facts in _TYPES.items() if name != "tfloat32"}
 
 

@@ -1,5 +1,7 @@
 """Errors that name the line of the kernel's source."""
 
+import contextlib
+import os
 import sys
 from pathlib import Path
 from types import FrameType
@@ -7,7 +9,7 @@ from typing import NoReturn
 
 from torch_tile import _C
 
-_PACKAGE = str(Path(__file__).parent)
+_OWN_FILES = (str(Path(__file__).parent) + os.sep, contextlib.__file__)
 
 
 class TraceError(RuntimeError):
@@ -21,7 +23,7 @@ class UnsupportedError(TraceError, NotImplementedError):
 def here() -> _C.Location:
     """The innermost line being run that is not the language's own."""
     frame: FrameType = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_OWN_FILES):
         frame = frame.f_back
     return _C.Location(frame.f_code.co_filename, frame.f_lineno)
 

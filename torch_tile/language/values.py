@@ -10,7 +10,6 @@ from torch_tile import _C
 from torch_tile.language.dtypes import BOOL, FLOAT32, INT32, INT64, OF_SCALAR, DType, promote
 from torch_tile.language.errors import fail
 
-_COMPARISONS = ("equal", "not_equal", "less", "less_equal")
 _BITWISE = ("and", "or", "xor")
 _SPELLINGS = {"mod": "%", "and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>"}
 
@@ -42,7 +41,7 @@ class Value(_C.Expr):
         return known
 
     def astype(self, dtype: Any) -> Value:
-        return convert(self, DType(dtype))
+        return DType(dtype)(self)
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
@@ -122,8 +121,7 @@ def convert(scalar: Any, dtype: DType) -> Value:
     if isinstance(scalar, Value):
         return Value(_C.cast(dtype.scalar, scalar))
     if dtype.is_float:
-        wide = Value(_C.real_constant("f64" if dtype.bits >= 16 else "f32", float(scalar)))
-        return convert(wide, dtype)
+        return Value(_C.real_constant(dtype.scalar, float(scalar)))
     if source.is_float and scalar - scalar != 0:
         fail(f"{scalar} cannot be converted to {dtype}")
     number = int(bool(scalar)) if dtype == BOOL else int(scalar)
@@ -170,12 +168,8 @@ def common_type(*scalars: Any) -> DType:
 
 
 def apply(op: str, *operands: Value) -> Value:
-    """An operation of the IR on operands of one type. Types of under 16 bits have no arithmetic of their own."""
-    dtype = operands[0].dtype
-    if dtype.bits >= (16 if dtype.is_float else 8):
-        return Value(_C.apply(op, operands))
-    result = apply(op, *(convert(operand, FLOAT32 if dtype.is_float else INT32) for operand in operands))
-    return result if op in _COMPARISONS else convert(result, dtype)
+    """An operation of the IR, on operands of one type."""
+    return Value(_C.apply(op, operands))
 
 
 def binary(op: str, a: Any, b: Any) -> Value:

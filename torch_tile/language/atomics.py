@@ -1,0 +1,105 @@
+"""Atomic updates of global and shared memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch_tile.language.buffers import Buffer, Element, as_slice
+from torch_tile.language.copies import each_point, paired, pairwise
+from torch_tile.language.errors import fail, here, unsupported
+from torch_tile.language.trace import emit, snapshot
+from torch_tile.language.values import Value, as_value, convert, is_scalar
+
+_ORDERS = {
+    None: "relaxed",
+    "relaxed": "relaxed",
+    "consume": "acquire",
+    "acquire": "acquire",
+    "release": "release",
+    "acq_rel": "acquire_release",
+    "seq_cst": "sequential",
+}
+
+
+def update(
+    op: str, buffer: Buffer, indices: Sequence[Value], scalar: Any, order: str | None = None, *, fetch: bool = False
+) -> Value | None:
+    if order not in _ORDERS:
+        fail(f"the memory orders are {', '.join(name for name in _ORDERS if name)}, not {order!r}")
+    if buffer.dtype.is_encoded:
+        unsupported(f"there are no atomics on {buffer.dtype}")
+    arguments = here(), op, buffer.storage, buffer.locate(indices), convert(scalar, buffer.dtype), _ORDERS[order]
+    if fetch:
+        return Value(emit().fetch_atomic(*arguments))
+    emit().atomic(*arguments)
+    return None
+
+
+def _atomic(op: str, dst: Any, value: Any, order: str | None, return_prev: bool) -> Value | None:
+    operation = f"T.atomic_{op}"
+    destination = as_slice(dst, operation)
+    if is_scalar(value) and not destination.spanned:
+        return update(op, destination.buffer, destination.origin, value, order, fetch=return_prev)
+    if return_prev:
+        fail(f"{operation}: return_prev needs one element and a scalar")
+
+    def write(indices: list[Value], scalar: Value) -> None:
+        update(op, destination.buffer, indices, scalar, order)
+
+    if is_scalar(value) and not isinstance(value, Element):
+        scalar = snapshot(as_value(value))
+        with each_point(destination.spanned_extents) as position:
+            write(destination.at(position), scalar)
+    else:
+        pairwise(*paired(value, dst, operation), operation, write)
+    return None
+
+
+def atomic_add(
+    dst: Any,
+    value: Any,
+    memory_order: str | None = None,
+    return_prev: bool = False,
+    use_tma: bool = False,
+    annotations: Any = None,
+) -> Value | None:
+    return _atomic("add", dst, value, memory_order, return_prev)
+
+
+def atomic_max(
+    dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False, annotations: Any = None
+) -> Value | None:
+    return _atomic("max", dst, value, memory_order, return_prev)
+
+
+def atomic_min(
+    dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False, annotations: Any = None
+) -> Value | None:
+    return _atomic("min", dst, value, memory_order, return_prev)
+
+
+def atomic_or(dst: Any, value: Any, memory_order: str | None = None) -> None:
+    _atomic("or", dst, value, memory_order, False)
+
+
+def _add_run(dst: Any, value: Any, count: int, return_prev: bool) -> None:
+    operation = f"T.atomic_addx{count}"
+    if return_prev:
+        unsupported(f"{operation} cannot return the previous values. Use T.atomic_add on each element")
+    destination, source = as_slice(dst, operation), as_slice(value, operation)
+    for lane in range(count):
+        to, origin = ([*side.origin[:-1], side.origin[-1] + lane] for side in (destination, source))
+        update("add", destination.buffer, to, source.buffer.load(origin))
+
+
+def atomic_addx2(dst: Any, value: Any, return_prev: bool = False) -> None:
+    _add_run(dst, value, 2, return_prev)
+
+
+def atomic_addx4(dst: Any, value: Any, return_prev: bool = False) -> None:
+    _add_run(dst, value, 4, return_prev)
+
+
+def atomic_load(src: Any, memory_order: str = "seq_cst") -> Value | None:
+    place = as_slice(src, "T.atomic_load")
+    # Adding -0.0 changes no float, and 0 no integer.
+    return update("add", place.buffer, place.origin, -0.0, memory_order, fetch=True)

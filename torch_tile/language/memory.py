@@ -1,0 +1,96 @@
+"""Allocations, and other names for their storage."""
+
+import math
+from typing import Any
+
+from torch_tile import _C
+from torch_tile.language.buffers import (
+    Buffer,
+    Variable,
+    as_shape,
+    dense_strides,
+    global_buffer,
+    new_variable,
+    on_chip_buffer,
+    packed_sizes,
+    same_sizes,
+)
+from torch_tile.language.dtypes import DType
+from torch_tile.language.encodings import storage_type
+from torch_tile.language.errors import fail, unsupported
+from torch_tile.language.trace import current, take_name
+from torch_tile.language.values import as_index
+
+_SPACES = {
+    "shared": "shared",
+    "shared.dyn": "shared",
+    "local": "local",
+    "local.var": "local",
+    "local.fragment": "fragment",
+}
+
+
+def alloc_buffer(shape: Any, dtype: Any = "float32", scope: str = "global") -> Buffer:
+    if scope == "global":
+        return alloc_global(shape, dtype)
+    if scope not in _SPACES:
+        unsupported(f"the scope {scope!r} is not supported. The scopes are global, {', '.join(_SPACES)}")
+    return on_chip_buffer(take_name(_SPACES[scope]), _SPACES[scope], shape, dtype)
+
+
+def alloc_shared(shape: Any, dtype: Any, scope: str = "shared.dyn") -> Buffer:
+    return alloc_buffer(shape, dtype, scope)
+
+
+def alloc_fragment(shape: Any, dtype: Any, scope: str = "local.fragment") -> Buffer:
+    return alloc_buffer(shape, dtype, scope)
+
+
+def alloc_local(shape: Any, dtype: Any, scope: str = "local") -> Buffer:
+    return alloc_buffer(shape, dtype, scope)
+
+
+def alloc_var(dtype: Any, *args: Any, scope: str = "local.var", init: Any = None) -> Variable:
+    """A scalar for each thread, which assignment stores into. It starts at `init`, or at zero."""
+    initial = [value for value in (*args, init) if value is not None and not isinstance(value, str)]
+    if len(initial) > 1:
+        fail("T.alloc_var takes one initial value", TypeError)
+    return new_variable(take_name("variable"), dtype, *initial)
+
+
+def alloc_global(shape: Any, dtype: Any, scope: str = "global") -> Buffer:
+    """Device memory that lasts for one call."""
+    trace = current()
+    if trace.kernel is not None:
+        fail("global scratch memory is allocated outside T.Kernel, as all blocks share it")
+    trace.workspaces.append(global_buffer(take_name("workspace"), shape, dtype))
+    return trace.workspaces[-1]
+
+
+def view(src: Buffer, shape: Any = None, dtype: Any = None) -> Buffer:
+    """The same bytes, in row-major order, as another shape or dtype."""
+    if not isinstance(src, Buffer):
+        fail(f"only a whole buffer has views, not {src!r}", TypeError)
+    dtype = src.dtype if dtype is None else DType(dtype)
+    shape = src.shape if shape is None else as_shape(shape)
+    bits = [
+        math.prod(as_index(s).astype("int64") for s in (*sizes, n.bits))
+        for sizes, n in ((shape, dtype), (src.shape, src.dtype))
+    ]
+    if as_index(bits[0] - bits[1]).constant not in (0, None):
+        fail(f"{src} cannot be viewed as {dtype}{list(shape)}: the sizes in bits differ")
+    if not same_sizes(src.strides, dense_strides(src.shape)) or src.placement is not None:
+        fail(f"{src.name} is not dense and row-major, so it has no views")
+    is_packed = dtype.packing > 1 and src.space in ("global", "shared")
+    if dtype.packing != src.dtype.packing and src.space not in ("global", "shared"):
+        unsupported(f"{src.name} is in registers, where 4-bit elements are not packed, so its dtype cannot change")
+    name, sizes = take_name(src.name), list(shape)
+    if is_packed:
+        sizes[-1:] = packed_sizes(name, dtype, shape[-1:])
+    scalar = storage_type(dtype, packed=is_packed).scalar
+    storage = _C.view_of(src.storage, name, scalar, [as_index(size) for size in sizes])
+    return Buffer(name, src.space, shape, dense_strides(shape), dtype, storage)
+
+
+def reshape(src: Buffer, shape: Any) -> Buffer:
+    return view(src, shape)

@@ -1,0 +1,115 @@
+"""What a function declares: its tensors, their sizes, and its outputs."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from torch_tile import _C
+from torch_tile.language.buffers import Buffer, global_buffer
+from torch_tile.language.dtypes import DType
+from torch_tile.language.errors import fail, unsupported
+from torch_tile.language.trace import current, take_name
+from torch_tile.language.values import Value, is_scalar
+
+# Sizes leave room to be rounded up to a tile without overflow.
+_LARGEST_SIZES = {"i32": 2**31 - 2**20, "i64": 2**48}
+
+
+class Tensor:
+    """The annotation of a dense, row-major tensor."""
+
+    def __init__(self, shape: Any, dtype: Any = "float32", *, strides: Any = None, scope: str | None = None) -> None:
+        self.shape, self.dtype, self.strides = shape, DType(dtype), strides
+
+    def __class_getitem__(cls, key: Any) -> Tensor:
+        if not isinstance(key, tuple) or all(is_scalar(part) for part in key):
+            return cls(key)
+        return cls(*key)
+
+
+class StridedTensor(Tensor):
+    """The annotation of a tensor with strides, in elements."""
+
+    def __init__(self, shape: Any, strides: Any, dtype: Any = "float32") -> None:
+        super().__init__(shape, dtype, strides=strides)
+
+
+class SharedBuffer(Tensor):
+    """Documents a macro's parameter."""
+
+
+class FragmentBuffer(Tensor):
+    """Documents a macro's parameter."""
+
+
+class LocalBuffer(Tensor):
+    """Documents a macro's parameter."""
+
+
+class Ref:
+    """The annotation of a macro's parameter that stands for the caller's variable or element."""
+
+    def __class_getitem__(cls, key: Any) -> type[Ref]:
+        return cls
+
+
+@dataclass(eq=False)
+class ptr:
+    """The annotation of a tensor whose shape and dtype `make_tensor` gives later."""
+
+    name: str = ""
+    buffer: Buffer | None = None
+
+
+def make_tensor(ptr_: Any, shape: Any, dtype: Any = "float32", strides: Any = None) -> Buffer:
+    if not isinstance(ptr_, ptr):
+        unsupported("T.make_tensor takes only a parameter annotated T.ptr, not a computed address")
+    if ptr_.buffer is not None:
+        unsupported(f"{ptr_.name} is made into a tensor twice. Use T.view or T.reshape on the first")
+    ptr_.buffer = global_buffer(ptr_.name, shape, dtype, strides)
+    return ptr_.buffer
+
+
+def _size_variable(name: str, dtype: Any) -> Value:
+    scalar = DType(dtype).scalar
+    if scalar not in _LARGEST_SIZES:
+        fail(f"the size {name} must be int32 or int64, not {dtype}")
+    return Value(_C.variable(name, scalar, (1, _LARGEST_SIZES[scalar], 1)))
+
+
+def _one_or_tuple(values: list[Any]) -> Any:
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+def _split(names: str) -> list[str]:
+    return re.findall(r"[^,\s]+", names)
+
+
+def dynamic(name: str, dtype: Any = "int32") -> Any:
+    """Sizes that each call reads from its arguments."""
+    return _one_or_tuple([_size_variable(part, dtype) for part in _split(name)])
+
+
+def const(name: str, dtype: Any = "int32") -> Any:
+    """Sizes that are read from the arguments and compiled in."""
+    trace = current()
+    if not trace.is_eager:
+        fail("T.const belongs in the body of a jit function. In a T.prim_func, use T.dynamic or a Python number")
+    if trace.constants is None:
+        return _one_or_tuple([trace.symbols.setdefault(part, _size_variable(part, dtype)) for part in _split(name)])
+    if missing := [part for part in _split(name) if part not in trace.constants]:
+        fail(f"{missing[0]} must appear on its own as a size or stride of a tensor parameter")
+    return _one_or_tuple([trace.constants[part] for part in _split(name)])
+
+
+def empty(*shape: Any, dtype: Any = "float32") -> Buffer:
+    """An output, which the function must return."""
+    trace = current()
+    if not trace.is_eager or trace.kernel is not None:
+        fail("T.empty belongs in the body of a jit function, outside T.Kernel")
+    if shape and not is_scalar(shape[-1]) and not isinstance(shape[-1], tuple | list):
+        shape, dtype = shape[:-1], shape[-1]
+    trace.outputs.append(global_buffer(take_name("out"), shape[0] if len(shape) == 1 else shape, dtype))
+    return trace.outputs[-1]

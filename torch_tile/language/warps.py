@@ -1,0 +1,143 @@
+"""Barriers, and exchanges among the lanes of a warp. A warp is 32 consecutive threads on every target."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch_tile.language.buffers import on_chip_buffer
+from torch_tile.language.dtypes import INT32, UINT32, UINT64
+from torch_tile.language.errors import fail, here, unsupported
+from torch_tile.language.kernels import flat_thread_index
+from torch_tile.language.trace import current_kernel, emit, snapshot, when
+from torch_tile.language.values import Value, as_condition, as_index, as_value, binary, convert, static
+
+WARP = 32
+_ALL_LANES = 0xFFFFFFFF
+
+
+def _threads() -> int:
+    return math.prod(current_kernel().threads)
+
+
+def sync_threads(barrier_id: Any = None, arrive_count: Any = None) -> None:
+    number = 0 if barrier_id is None else static(barrier_id, "barrier_id")
+    count = _threads() if arrive_count is None else static(arrive_count, "arrive_count")
+    if not 0 <= number < 16 or not 0 < count <= _threads():
+        fail(f"a barrier has an id from 0 to 15 and from 1 to {_threads()} threads, not {number} and {count}")
+    emit().instruction(here(), "barrier", [as_index(number if count < _threads() else 0), as_index(count)])
+
+
+def sync_warp(mask: Any = None) -> None:
+    emit().instruction(here(), "wave_barrier", [])
+
+
+def sync_grid() -> None:
+    emit().instruction(here(), "grid_barrier", [])
+
+
+def get_lane_idx(warp_size: int | None = None) -> Value:
+    return flat_thread_index() % (warp_size or WARP)
+
+
+def get_warp_idx(warp_size: int | None = None) -> Value:
+    return flat_thread_index() // (warp_size or WARP)
+
+
+def get_warp_group_idx(warp_size: int | None = None, warps_per_group: int | None = None) -> Value:
+    return get_warp_idx(warp_size) // (warps_per_group or 4)
+
+
+def shuffle_elect(thread_extent: int) -> Value:
+    """True in one thread of every `thread_extent`, or with 0, of the block."""
+    return flat_thread_index() % (thread_extent or _threads()) == 0
+
+
+def _check_whole_warp(mask: Any) -> None:
+    known = as_value(mask).constant
+    if known is None or int(known) & _ALL_LANES != _ALL_LANES:
+        unsupported(f"the lane mask {mask} is not supported: the whole warp takes part in shuffles and votes")
+
+
+def _shuffle(kind: str, value: Any, operand: Any, width: Any, mask: Any) -> Value:
+    _check_whole_warp(mask)
+    lanes = static(width, "width")
+    if lanes not in (1, 2, 4, 8, 16, 32):
+        fail(f"the width of a shuffle is a power of two up to {WARP}, not {lanes}")
+    return Value(emit().shuffle(here(), kind, as_value(value), as_index(operand), lanes, flat_thread_index()))
+
+
+def shfl_sync(value: Any, srcLane: Any, width: int = WARP, mask: Any = _ALL_LANES) -> Value:
+    return _shuffle("index", value, srcLane, width, mask)
+
+
+def shfl_xor(value: Any, delta: Any, width: int = WARP, mask: Any = _ALL_LANES) -> Value:
+    return _shuffle("xor", value, delta, width, mask)
+
+
+def shfl_up(value: Any, delta: Any, width: int = WARP, mask: Any = _ALL_LANES) -> Value:
+    return _shuffle("up", value, delta, width, mask)
+
+
+def shfl_down(value: Any, delta: Any, width: int = WARP, mask: Any = _ALL_LANES) -> Value:
+    return _shuffle("down", value, delta, width, mask)
+
+
+def tvm_warp_shuffle(mask: Any, value: Any, warp_id: Any, width: int, warp_size: int) -> Value:
+    return _shuffle("index", value, warp_id, width, mask)
+
+
+def _warp_reduction(op: str) -> Callable[[Any], Value]:
+    def reduce(value: Any) -> Value:
+        total = snapshot(as_value(value))
+        for distance in (16, 8, 4, 2, 1):
+            total = binary(op, total, shfl_xor(total, distance))
+        return total
+
+    return reduce
+
+
+warp_reduce_sum, warp_reduce_max, warp_reduce_min = map(_warp_reduction, ("add", "max", "min"))
+warp_reduce_bitand, warp_reduce_bitor = map(_warp_reduction, ("and", "or"))
+
+
+def ballot_sync(predicate: Any, mask: Any = _ALL_LANES) -> Value:
+    """A uint64 with a bit for each lane of the warp in which the predicate holds."""
+    _check_whole_warp(mask)
+    # A wave of 64 lanes is two warps. Each votes in a ballot of its own, and its bits are in one half or the other.
+    is_odd, vote = get_warp_idx() % 2 == 1, snapshot(as_condition(predicate))
+    even, odd = (Value(emit().ballot(here(), vote & side)) for side in (~is_odd, is_odd))
+    bits = even * convert(~is_odd, UINT64) | odd * convert(is_odd, UINT64)
+    return convert(convert(bits | bits >> 32, UINT32), UINT64)
+
+
+def ballot(predicate: Any) -> Value:
+    return ballot_sync(predicate)
+
+
+def any_sync(predicate: Any, mask: Any = _ALL_LANES) -> Value:
+    return convert(ballot_sync(predicate, mask) != 0, INT32)
+
+
+def all_sync(predicate: Any, mask: Any = _ALL_LANES) -> Value:
+    return convert(ballot_sync(~as_condition(predicate), mask) == 0, INT32)
+
+
+def syncthreads_count(predicate: Any) -> Value:
+    """A barrier that also counts the threads in which the predicate holds."""
+    count, first = on_chip_buffer("count", "shared", 1, INT32), [as_index(0)]
+    vote = snapshot(convert(as_condition(predicate), INT32))
+    sync_threads()
+    with when(flat_thread_index() == 0):
+        count.store(first, 0)
+    sync_threads()
+    emit().atomic(here(), "add", count.storage, first, vote, "relaxed")
+    sync_threads()
+    return snapshot(count.load(first))
+
+
+def syncthreads_and(predicate: Any) -> Value:
+    return convert(syncthreads_count(predicate) == _threads(), INT32)
+
+
+def syncthreads_or(predicate: Any) -> Value:
+    return convert(syncthreads_count(predicate) != 0, INT32)
