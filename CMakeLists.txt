@@ -2,7 +2,7 @@
 #   libtile_core.so  the compiler and runtime, with LLVM inside. Needs neither PyTorch nor Python
 #   libtile_ops.so   the PyTorch operators
 #   _C               the Python bindings
-#   _executor        the Python bindings that handle tensors, for torch.compile
+#   _executor        the Python bindings that handle tensors, for torch.compile and users' kernels
 cmake_minimum_required(VERSION 3.22)
 project(torch_tile C CXX)
 
@@ -55,7 +55,7 @@ target_compile_options(_C PRIVATE -idirafter${torch_dir}/include)  # for its cop
 set_source_files_properties(csrc/python/module.cpp PROPERTIES COMPILE_DEFINITIONS TILE_TORCH_RELEASE="${torch_release}")
 
 # Apart from _C, which has to load beside any PyTorch in order to say which one it needs.
-Python_add_library(_executor MODULE WITH_SOABI csrc/ops/python/executor_module.cpp)
+Python_add_library(_executor MODULE WITH_SOABI csrc/ops/python/executor_module.cpp csrc/ops/python/launcher.cpp)
 target_link_libraries(_executor PRIVATE tile_ops tile_core tile_torch ${torch_dir}/lib/libtorch_python.so)
 target_compile_options(_executor PRIVATE -fvisibility=hidden)
 

@@ -1,11 +1,10 @@
 // torch.ops._tile_testing: the hooks behind torch_tile._testing that take tensors or steer the operators.
 #include <torch/library.h>
 
-#include <bit>
-
 #include "ir/text.h"
 #include "ops/gemm.h"
 #include "ops/launch.h"
+#include "ops/signature.h"
 
 namespace tile {
 namespace {
@@ -25,16 +24,6 @@ std::tuple<std::string, std::string> plan_gemm(const at::Tensor& a, const at::Te
     plan = {to_string(config), print(build_gemm(problem, config, target).program)};
   });
   return plan;
-}
-
-int64_t bits_of(const c10::Scalar& value, Scalar type) {
-  switch (type) {
-    case Scalar::F16: return value.toHalf().x;
-    case Scalar::BF16: return value.toBFloat16().x;
-    case Scalar::F32: return std::bit_cast<uint32_t>(value.toFloat());
-    case Scalar::F64: return std::bit_cast<int64_t>(value.toDouble());
-    default: return value.toLong();
-  }
 }
 
 void check_matches(const at::Tensor& tensor, const BufferNode& buffer, FunctionRef<int64_t(const Expr&)> scalar) {

@@ -1,3 +1,4 @@
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -36,6 +37,7 @@ void bind_runtime(nb::module_& module) {
   module.def(
       "exchange_simulation", [](Device* device) { return std::exchange(current_simulation(), device); },
       nb::arg("device").none(), nb::rv_policy::reference);
+  module.def("current_simulation", [] { return current_simulation(); }, nb::rv_policy::reference);
   module.def("cuda_driver_version", &cuda::driver_version);
 
   nb::class_<Binary>(module, "Binary")
@@ -45,6 +47,14 @@ void bind_runtime(nb::module_& module) {
   module.def("assemble", &assemble);
 
   module.def("cache_directory", &cache_directory);
+  module.def("enable_cache", &enable_disk_cache);
+  module.def("is_cache_enabled", &is_disk_cache_enabled);
+  module.def("cache_key",
+             [](const std::vector<std::string>& parts) { return cache_key({parts.begin(), parts.end()}); });
+  module.def("read_cache_entry", &read_cache_entry);
+  module.def("write_cache_entry", [](const std::string& key, const std::vector<std::string>& parts) {
+    write_cache_entry(key, {parts.begin(), parts.end()});
+  });
   module.def("compile_counts", [] {
     const CompileCounts counts = compile_counts();
     return std::pair(counts.compiled, counts.loaded_from_disk);

@@ -9,6 +9,7 @@
 #include <llvm/Support/Path.h>
 #include <llvm/Support/raw_ostream.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
 #include <span>
@@ -21,6 +22,8 @@ namespace {
 
 constexpr size_t kDigestBytes = 16;
 constexpr size_t kDigestLength = 2 * kDigestBytes;
+
+std::atomic<bool> cache_enabled = true;
 
 // This library's notes, among them the build id: the linker's hash of all our code and LLVM's.
 std::string build_identity() {
@@ -70,13 +73,16 @@ std::string cache_directory() {
   return std::string(path);
 }
 
+void enable_disk_cache(bool enabled) { cache_enabled = enabled; }
+bool is_disk_cache_enabled() { return cache_enabled; }
+
 std::string cache_key(const std::vector<std::string_view>& ingredients) {
   return digest(build_identity(), join(ingredients));
 }
 
 std::optional<std::vector<std::string>> read_cache_entry(const std::string& key) {
   const std::string directory = cache_directory();
-  if (directory.empty()) return std::nullopt;
+  if (!cache_enabled || directory.empty()) return std::nullopt;
   // Volatile files are read, not mapped, so one that shrinks meanwhile cannot fault.
   const auto file = llvm::MemoryBuffer::getFile(directory + "/" + key, /*IsText=*/false,
                                                 /*RequiresNullTerminator=*/true, /*IsVolatile=*/true);
@@ -92,7 +98,8 @@ std::optional<std::vector<std::string>> read_cache_entry(const std::string& key)
 void write_cache_entry(const std::string& key, const std::vector<std::string_view>& parts) {
   namespace fs = llvm::sys::fs;
   const std::string directory = cache_directory();
-  if (directory.empty() || fs::create_directories(directory, /*IgnoreExisting=*/true, fs::owner_all)) return;
+  if (!cache_enabled || directory.empty()) return;
+  if (fs::create_directories(directory, /*IgnoreExisting=*/true, fs::owner_all)) return;
   const std::string path = directory + "/" + key;
   std::string draft = path + ".XXXXXX";
   const int descriptor = mkstemp(draft.data());

@@ -11,6 +11,10 @@ namespace tile {
 // TORCH_TILE_CACHE_DIR, or else torch_tile in the user's cache folder. Empty if the user has none.
 std::string cache_directory();
 
+// While it is off, in this process, entries are neither read nor written.
+void enable_disk_cache(bool enabled);
+bool is_disk_cache_enabled();
+
 // A name, fit for a file, that stands for these strings and for this build of the library.
 std::string cache_key(const std::vector<std::string_view>& ingredients);
 

@@ -9,6 +9,7 @@
 
 #include "ops/executor.h"
 #include "ops/launch.h"
+#include "ops/python/launcher.h"
 #include "support/error.h"
 
 namespace tile {
@@ -170,6 +171,7 @@ Expr combine_sizes(const std::string& name, const Expr& a, const Expr& b) {
 
 PYBIND11_MODULE(_executor, module) {
   using namespace tile;
+  bind_launcher(module);
   py::enum_<graph::Effect>(module, "Effect")
       .value("NONE", graph::Effect::None)
       .value("VIEW", graph::Effect::View)

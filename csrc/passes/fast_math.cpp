@@ -1,0 +1,25 @@
+#include "passes/fast_math.h"
+
+#include <numbers>
+
+#include "ir/walk.h"
+
+namespace tile {
+namespace {
+
+Expr approximated(const Expr& node) {
+  if (node->type.scalar != Scalar::F32) return node;
+  switch (node->op) {
+    case Op::Exp2: return apply(Op::FastExp2, node->args);
+    case Op::Exp: return apply(Op::FastExp2, {node->args[0] * std::numbers::log2e});
+    default: return node;
+  }
+}
+
+}  // namespace
+
+void use_fast_math(Program& program) {
+  for (Kernel& kernel : program.kernels) transform(kernel.body, &approximated);
+}
+
+}  // namespace tile
