@@ -6,7 +6,7 @@ from typing import Any
 
 from torch_tile import _C
 from torch_tile.language.buffers import Buffer, Size, as_shape, dense_strides, same_sizes
-from torch_tile.language.errors import fail, unsupported
+from torch_tile.language.errors import fail
 from torch_tile.language.loops import index_to_coordinates
 from torch_tile.language.trace import current, current_kernel
 from torch_tile.language.values import Value, as_index, is_scalar, plain, select, static
@@ -82,7 +82,8 @@ def annotate_safe_value(safe_value_map: Mapping[Buffer, Any]) -> None:
 
 
 def annotate_restrict_buffers(*buffers: Buffer) -> None:
-    unsupported("T.annotate_restrict_buffers is not supported: a tensor that is written may overlap no other")
+    """Lets a call pass one and the same tensor for several of these."""
+    current().may_overlap.extend(buffer.storage for buffer in buffers)
 
 
 def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:

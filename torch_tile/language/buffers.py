@@ -217,7 +217,7 @@ def global_buffer(name: str, shape: Any, dtype: Any, strides: Any = None) -> Buf
         fail(f"{name} needs a size and a stride for each axis, none negative, not {shape} and {strides}")
     sizes, steps = list(shape), list(strides)
     if dtype.packing > 1:
-        if not same_sizes(strides[-1:], [1]):
+        if not strides or (isinstance(strides[-1], int) and strides[-1] != 1):
             fail(f"{name} holds {dtype} in pairs, so its last stride must be 1")
         sizes[-1:], steps[:-1] = packed_sizes(name, dtype, shape[-1:]), packed_sizes(name, dtype, strides[:-1])
     scalar = encodings.storage_type(dtype, packed=True).scalar

@@ -53,18 +53,27 @@ def _parameter(name: str, annotation: Any) -> Buffer | Value | ptr:
     return ptr(name)
 
 
-def _param(name: str, argument: Buffer | Value | ptr, *, is_output: bool = False) -> Param:
+def _param(trace: Trace, name: str, argument: Buffer | Value | ptr, *, is_output: bool = False) -> Param:
     if isinstance(argument, Value):
         return Param(name, argument.dtype, variable=argument)
     buffer = argument.buffer if isinstance(argument, ptr) else argument
     if buffer is None:
         fail(f"the pointer {name} is never given a shape by T.make_tensor")
-    return Param(name, buffer.dtype, buffer.shape, buffer.strides, buffer.storage, is_output=is_output)
+    return Param(
+        name,
+        buffer.dtype,
+        buffer.shape,
+        buffer.strides,
+        buffer.storage,
+        is_output=is_output,
+        is_pointer=isinstance(argument, ptr),
+        may_overlap=buffer.storage in trace.may_overlap,
+    )
 
 
 def _finish(trace: Trace, arguments: Mapping[str, Buffer | Value | ptr], out_idx: tuple[int, ...] = ()) -> PrimFunc:
-    params = [_param(name, argument) for name, argument in arguments.items()]
-    params += [_param(output.name, output, is_output=True) for output in trace.outputs]
+    params = [_param(trace, name, argument) for name, argument in arguments.items()]
+    params += [_param(trace, output.name, output, is_output=True) for output in trace.outputs]
     scalars = [param.variable for param in params if param.variable is not None]
     for param in params:
         for size in (*param.shape, *param.strides):

@@ -23,6 +23,8 @@ class Param:
     buffer: _C.Buffer | None = None
     variable: _C.Expr | None = None
     is_output: bool = False  # declared by T.empty
+    is_pointer: bool = False  # declared as T.ptr, so any tensor may stand for it
+    may_overlap: bool = False  # named by T.annotate_restrict_buffers
 
 
 @dataclass(frozen=True, eq=False)

@@ -76,7 +76,7 @@ def _size_variable(name: str, dtype: Any) -> Value:
     scalar = DType(dtype).scalar
     if scalar not in _LARGEST_SIZES:
         fail(f"the size {name} must be int32 or int64, not {dtype}")
-    return Value(_C.variable(name, scalar, (1, _LARGEST_SIZES[scalar], 1)))
+    return Value(_C.variable(name, scalar, (0, _LARGEST_SIZES[scalar], 1)))
 
 
 def _one_or_tuple(values: list[Any]) -> Any:

@@ -64,6 +64,7 @@ class Trace:
     kernels: list[_C.Kernel] = field(default_factory=list)
     workspaces: list[Buffer] = field(default_factory=list)
     outputs: list[Buffer] = field(default_factory=list)
+    may_overlap: list[_C.Buffer] = field(default_factory=list)
     pass_configs: dict[Any, Any] = field(default_factory=dict)
     compile_flags: list[str] = field(default_factory=list)
     # Eager style only. Without `constants`, this is the run that looks for them, and makes `symbols` in their place.

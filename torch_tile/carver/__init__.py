@@ -1,0 +1,5 @@
+"""TileLang's home for facts about the device."""
+
+from torch_tile.carver import arch
+
+__all__ = ["arch"]

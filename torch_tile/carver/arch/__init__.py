@@ -1,0 +1,3 @@
+from torch_tile.carver.arch import driver
+
+__all__ = ["driver"]

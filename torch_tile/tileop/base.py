@@ -1,0 +1,3 @@
+from torch_tile.language.products import GemmWarpPolicy
+
+__all__ = ["GemmWarpPolicy"]
