@@ -118,19 +118,26 @@ void Emitter::emit_loop(const For& loop) {
   Value* step = bound(loop.step);
   const bool always_runs = has_sign && loop.begin->bounds.max < loop.end->bounds.min;
 
+  const auto goes_on = [&](Value* in_range) {
+    statement_values_.clear();
+    return loop.condition.defined() ? ir_.CreateAnd(value(loop.condition), in_range) : in_range;
+  };
+  Value* starts = goes_on(always_runs ? ir_.getTrue() : ir_.CreateICmp(below, begin, end));
+
   llvm::BasicBlock* before = ir_.GetInsertBlock();
   llvm::BasicBlock* body = new_block("loop");
   llvm::BasicBlock* after = new_block("after_loop");
-  ir_.CreateCondBr(always_runs ? ir_.getTrue() : ir_.CreateICmp(below, begin, end), body, after);
+  ir_.CreateCondBr(starts, body, after);
 
   ir_.SetInsertPoint(body);
   llvm::PHINode* counter = ir_.CreatePHI(begin->getType(), 2, loop.variable->name.c_str());
   variables_[loop.variable.get()] = counter;
   emit_block(loop.body);
   Value* next = ir_.CreateAdd(counter, step, "", false, has_sign);
+  Value* repeats = goes_on(ir_.CreateICmp(below, next, end));
   counter->addIncoming(begin, before);
   counter->addIncoming(next, ir_.GetInsertBlock());
-  keep_rolled(ir_.CreateCondBr(ir_.CreateICmp(below, next, end), body, after));
+  keep_rolled(ir_.CreateCondBr(repeats, body, after));
   after->moveAfter(ir_.GetInsertBlock());
   ir_.SetInsertPoint(after);
 }
@@ -155,11 +162,15 @@ Value* Emitter::load_if(Value* condition, llvm::Type* type, Value* pointer, llvm
 }
 
 void Emitter::store_if(Value* condition, Value* value, Value* pointer, llvm::Align alignment) {
-  llvm::BasicBlock* access = new_block("store");
-  llvm::BasicBlock* after = new_block("after_store");
-  ir_.CreateCondBr(condition, access, after);
-  ir_.SetInsertPoint(access);
-  ir_.CreateAlignedStore(value, pointer, alignment);
+  when(condition, [&] { ir_.CreateAlignedStore(value, pointer, alignment); });
+}
+
+void Emitter::when(Value* condition, FunctionRef<void()> body) {
+  llvm::BasicBlock* then = new_block("when");
+  llvm::BasicBlock* after = new_block("after_when");
+  ir_.CreateCondBr(condition, then, after);
+  ir_.SetInsertPoint(then);
+  body();
   ir_.CreateBr(after);
   ir_.SetInsertPoint(after);
 }
@@ -210,10 +221,36 @@ llvm::CallInst* Emitter::call(const std::string& name, llvm::Type* result, const
 void Emitter::emit_shuffle(const Instruction& instruction, FunctionRef<Value*(Value*, int)> exchange) {
   const int64_t mask = immediate(instruction.inputs.at(1));
   if (mask < 0 || mask >= target_.wave_size) unsupported(tile::format("lane {} to shuffle with", mask));
-  Value* own = value(instruction.inputs[0]);
+  emit_shuffle_words(instruction, [&](Value* word) { return exchange(word, static_cast<int>(mask)); });
+}
+
+void Emitter::emit_shuffle_words(const Instruction& instruction, FunctionRef<Value*(Value*)> exchange) {
+  Value* own = to_memory(value(instruction.inputs.at(0)));
   Values words = to_words(ir_, own);
-  for (Value*& word : words) word = exchange(word, static_cast<int>(mask));
-  assign(instruction.outputs.at(0), from_words(ir_, words, own->getType()));
+  for (Value*& word : words) word = exchange(word);
+  const Expr& output = instruction.outputs.at(0);
+  assign(output, from_memory(from_words(ir_, words, own->getType()), output->type.scalar));
+}
+
+Value* Emitter::text_constant(const std::string& text) {
+  const unsigned space = target_.vendor == Vendor::Host ? 0 : kGlobalSpace;
+  return ir_.CreatePointerBitCastOrAddrSpaceCast(ir_.CreateGlobalString(text, "text", space), ir_.getPtrTy());
+}
+
+Values Emitter::printf_arguments(const Instruction& message, std::string_view ending) {
+  std::string pattern;
+  Values arguments = {nullptr};
+  for (size_t i = 0; i < message.text.size(); ++i) {
+    for (const char c : message.text[i]) {
+      if (c != 0) pattern.append(c == '%' ? 2 : 1, c);
+    }
+    if (i == message.inputs.size()) break;
+    const Scalar scalar = message.inputs[i]->type.scalar;
+    pattern += is_float(scalar) ? "%g" : is_signed(scalar) ? "%lld" : "%llu";
+    arguments.push_back(convert(value(message.inputs[i]), scalar, is_float(scalar) ? Scalar::F64 : Scalar::I64));
+  }
+  arguments[0] = text_constant(pattern.append(ending));
+  return arguments;
 }
 
 Value* Emitter::signal_word(const Instruction& instruction) {
@@ -221,14 +258,14 @@ Value* Emitter::signal_word(const Instruction& instruction) {
                             ir_.getPtrTy(target_.vendor == Vendor::Host ? 0 : kGlobalSpace));
 }
 
-void Emitter::emit_signal(const Instruction& instruction, const char* scope) {
+void Emitter::emit_signal(const Instruction& instruction) {
   Value* word = signal_word(instruction);
   ir_.CreateAlignedStore(value(instruction.inputs.at(1)), word, llvm::Align(8))
-      ->setAtomic(llvm::AtomicOrdering::Release, ir_.getContext().getOrInsertSyncScopeID(scope));
+      ->setAtomic(llvm::AtomicOrdering::Release, sync_scope(Scope::Global));
 }
 
-void Emitter::emit_await_signal(const Instruction& instruction, const char* scope) {
-  const llvm::SyncScope::ID device = ir_.getContext().getOrInsertSyncScopeID(scope);
+void Emitter::emit_await_signal(const Instruction& instruction) {
+  const llvm::SyncScope::ID device = sync_scope(Scope::Global);
   Value* word = signal_word(instruction);
   Value* expected = value(instruction.inputs.at(1));
   llvm::BasicBlock* spin = new_block("spin");

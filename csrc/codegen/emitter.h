@@ -36,11 +36,18 @@ class Emitter {
   // An i32 that all lanes agree on, in a form that tells the hardware so.
   virtual Value* make_uniform(Value* value) { return value; }
   virtual Value* elected();
-  // Rsqrt to Pow, and FastExp2.
+  // Rsqrt to Fmod, and the fast operations.
   virtual Value* math(Op op, const Values& operands) = 0;
   // Between f32 and the bits of a 16-bit float.
   virtual Value* narrow(Scalar to, Value* value);
   virtual Value* widen(Scalar from, Value* bits);
+  // The same for 8-bit floats.
+  virtual Value* narrow_to_float8(Scalar to, Value* value);
+  virtual Value* widen_float8(Scalar from, Value* bits);
+  // LLVM's name for the threads that can reach a scope.
+  virtual const char* threads_reaching(Scope scope) const = 0;
+  // An atomic sum of floats that nobody waits for, if the target has instructions for that.
+  virtual bool add_to_memory(Value* /*pointer*/, Value* /*value*/, Type /*type*/) { return false; }
   // Accesses under a scalar condition.
   virtual Value* load_if(Value* condition, llvm::Type* type, Value* pointer, llvm::Align alignment);
   virtual void store_if(Value* condition, Value* value, Value* pointer, llvm::Align alignment);
@@ -67,11 +74,20 @@ class Emitter {
   // Calls an intrinsic or a library function, declaring it on first use.
   llvm::CallInst* call(const std::string& name, llvm::Type* result, const Values& arguments = {});
   Value* reciprocal_sqrt(Value* value);
-  // ShuffleXor, given how to exchange one i32.
+  // bits / 2^shift, to nearest even.
+  Value* shift_rounding(Value* bits, int shift);
+  // ShuffleXor and Shuffle, given how to exchange one i32.
   void emit_shuffle(const Instruction& instruction, FunctionRef<Value*(Value* word, int mask)> exchange);
-  // `scope` is LLVM's name for all threads of the device.
-  void emit_signal(const Instruction& instruction, const char* scope);
-  void emit_await_signal(const Instruction& instruction, const char* scope);
+  void emit_shuffle_words(const Instruction& instruction, FunctionRef<Value*(Value* word)> exchange);
+  void emit_signal(const Instruction& instruction);
+  void emit_await_signal(const Instruction& instruction);
+  // What printf takes for a message: its format, then its values as 64 bits each.
+  Values printf_arguments(const Instruction& message, std::string_view ending);
+  Value* text_constant(const std::string& text);
+  // Memory for the whole function.
+  Value* allocate(llvm::Type* type);
+  llvm::BasicBlock* new_block(const char* name);
+  void when(Value* condition, FunctionRef<void()> body);
   Value* entry_thread_index();
 
   [[noreturn]] void unsupported(std::string_view what) const;
@@ -89,7 +105,6 @@ class Emitter {
   void emit_let(const Let& let);
   void emit_if(const If& branch);
   void emit_loop(const For& loop);
-  llvm::BasicBlock* new_block(const char* name);
   Value* at_entry(Value*& cached, FunctionRef<Value*()> compute);
   Value* hardware_index(const Expr& expr);
   Value* signal_word(const Instruction& instruction);
@@ -108,12 +123,11 @@ class Emitter {
   bool lives_in_slots(const Buffer& buffer) const;
   bool may_ignore_mask(const Buffer& buffer, const Expr& index, int lanes) const;
   llvm::Type* register_type(Scalar scalar);
-  Value* allocate(llvm::Type* type);
   Value* slot(const Buffer& buffer, int64_t number);
   Value* read_slots(const Buffer& buffer, int64_t first, int lanes);
   void write_slots(const Buffer& buffer, int64_t first, Value* value);
   Value* pointer_to(const Buffer& buffer, Value* index);
-  llvm::Align alignment_of(Type type) const;
+  llvm::Align alignment_of(const Buffer& buffer, int lanes) const;
   Value* to_memory(Value* value);
   Values parts_of(const Expr& expr);
   Value* read(const Buffer& buffer, const Expr& index, int lanes);
@@ -121,6 +135,11 @@ class Emitter {
   Value* address_of_element(const Expr& address);
   Value* emit_load(const Expr& load);
   void emit_store(const Store& store);
+
+  // atomics.cpp
+  llvm::SyncScope::ID sync_scope(Scope scope) const;
+  void emit_atomic(const Store& store, const Atomic& atomic);
+  Value* update_element(const Store& store, Op combine, Value* pointer, Value* operand);
 
   llvm::Function* function_ = nullptr;
   Location where_;

@@ -35,24 +35,7 @@ std::optional<Shuffle> as_shuffle(const Expr& joined) {
 }  // namespace
 
 std::string math_function_name(Op op, const llvm::Type* type) {
-  const auto stem = [op] {
-    switch (op) {
-      case Op::Rsqrt: return "rsqrt";
-      case Op::Exp: return "exp";
-      case Op::Exp2: return "exp2";
-      case Op::Expm1: return "expm1";
-      case Op::Log: return "log";
-      case Op::Log2: return "log2";
-      case Op::Log1p: return "log1p";
-      case Op::Sin: return "sin";
-      case Op::Cos: return "cos";
-      case Op::Tanh: return "tanh";
-      case Op::Erf: return "erf";
-      case Op::Pow: return "pow";
-      default: internal_error("not a function of the math library");
-    }
-  };
-  return std::string(stem()) + (type->getScalarType()->isFloatTy() ? "f" : "");
+  return std::string(name_of(op)) + (type->getScalarType()->isFloatTy() ? "f" : "");
 }
 
 llvm::Type* Emitter::value_type(Type type) {
@@ -108,7 +91,7 @@ Value* Emitter::compute(const Expr& expr) {
     case Op::Select: return ir_.CreateSelect(operands[0], operands[1], operands[2]);
     case Op::Concat: return join_lanes(ir_, operands);
     default:
-      ensure(!is_narrow_float(scalar), "arithmetic on 16-bit floats is done in f32");
+      ensure(!is_narrow_float(scalar), "arithmetic on narrow floats is done in f32");
       return is_float(scalar) ? float_operation(expr, operands) : integer_operation(expr, operands);
   }
 }
@@ -134,6 +117,7 @@ Value* Emitter::lanes_of(const Expr& expr, int first, int count) {
 Value* Emitter::literal(const Expr& expr) {
   const Scalar scalar = expr->type.scalar;
   llvm::Type* type = value_type(expr->type);
+  if (is_float8(scalar)) return ir_.getInt8(float8_bits(scalar, expr->real));
   if (is_narrow_float(scalar)) {
     return ir_.CreateBitCast(llvm::ConstantFP::get(narrow_float_type(ir_, scalar, 1), expr->real), type);
   }
@@ -141,9 +125,11 @@ Value* Emitter::literal(const Expr& expr) {
   return ir_.CreateTrunc(ir_.getInt64(expr->integer), type);
 }
 
-// Every conversion to or from a 16-bit float goes through f32, as PyTorch's do.
+// Every conversion to or from a narrower float goes through f32, as PyTorch's do.
 Value* Emitter::convert(Value* value, Scalar from, Scalar to) {
   if (from == to) return value;
+  if (is_float8(from)) return convert(widen_float8(from, value), Scalar::F32, to);
+  if (is_float8(to)) return narrow_to_float8(to, convert(value, from, Scalar::F32));
   if (is_narrow_float(from)) return convert(widen(from, value), Scalar::F32, to);
   if (is_narrow_float(to)) return narrow(to, convert(value, from, Scalar::F32));
 
@@ -235,6 +221,8 @@ Value* Emitter::integer_operation(const Expr& expr, const Values& operands) {
     case Op::Less: return has_sign ? ir_.CreateICmpSLT(a, b) : ir_.CreateICmpULT(a, b);
     case Op::LessEqual: return has_sign ? ir_.CreateICmpSLE(a, b) : ir_.CreateICmpULE(a, b);
     case Op::Not: return ir_.CreateNot(a);
+    case Op::PopCount: return ir_.CreateUnaryIntrinsic(Intrinsic::ctpop, a);
+    case Op::LeadingZeros: return ir_.CreateBinaryIntrinsic(Intrinsic::ctlz, a, ir_.getFalse());
     default: internal_error("not an operation on integers");
   }
 }
@@ -262,6 +250,7 @@ Value* Emitter::float_operation(const Expr& expr, const Values& operands) {
     case Op::Round: return intrinsic(Intrinsic::roundeven);
     case Op::Trunc: return intrinsic(Intrinsic::trunc);
     case Op::Sqrt: return intrinsic(Intrinsic::sqrt);
+    case Op::CopySign: return intrinsic(Intrinsic::copysign);
     case Op::Fma: return intrinsic(Intrinsic::fma);
     default: return math(expr->op, operands);
   }

@@ -2,6 +2,7 @@
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/TargetParser/Host.h>
 #include <llvm/TargetParser/X86TargetParser.h>
+#include <unistd.h>
 
 #include <cfloat>
 #include <numeric>
@@ -80,20 +81,38 @@ class HostEmitter final : public Emitter {
 
   Value* thread_index() override { return ir_.getInt32(0); }
   Value* block_index(int dim) override { return entry_->getArg(1 + dim); }
+  const char* threads_reaching(Scope /*scope*/) const override { return ""; }
 
   void emit(const Instruction& instruction) override {
     switch (instruction.opcode) {
       case Opcode::Barrier:
       case Opcode::WaveBarrier: return;  // a block is one thread
-      case Opcode::Signal: return emit_signal(instruction, "");
-      case Opcode::AwaitSignal: return emit_await_signal(instruction, "");
+      case Opcode::Signal: return emit_signal(instruction);
+      case Opcode::AwaitSignal: return emit_await_signal(instruction);
+      case Opcode::Print: {
+        Values arguments = printf_arguments(instruction, "\n");
+        arguments.insert(arguments.begin(), ir_.getInt32(STDOUT_FILENO));
+        return call_variadic("dprintf", 2, arguments);
+      }
+      case Opcode::Abort:
+        call_variadic(kReportFailure, 1, printf_arguments(instruction, ""));
+        ir_.CreateRetVoid();
+        return ir_.SetInsertPoint(new_block("unreached"));
       default: unsupported(instruction);
     }
+  }
+
+  void call_variadic(const char* name, int fixed, const Values& arguments) {
+    auto* signature =
+        llvm::FunctionType::get(ir_.getInt32Ty(), types_of({arguments.begin(), arguments.begin() + fixed}), true);
+    ir_.CreateCall(module_.getOrInsertFunction(name, signature), arguments);
   }
 
   Value* math(Op op, const Values& operands) override {
     llvm::Type* type = operands[0]->getType();
     if (op == Op::Rsqrt) return reciprocal_sqrt(operands[0]);
+    if (op == Op::FastLog2) return math(Op::Log2, operands);
+    if (op == Op::FastDiv) return ir_.CreateFDiv(operands[0], operands[1]);
     if (op == Op::FastExp2) {
       Value* power = math(Op::Exp2, operands);
       Value* is_denormal = ir_.CreateFCmpOLT(power, llvm::ConstantFP::get(type, FLT_MIN));
@@ -147,13 +166,6 @@ class HostEmitter final : public Emitter {
     Value* word = ir_.CreateZExt(bits, value_type({Scalar::U32, lanes}));
     return ir_.CreateBitCast(from == Scalar::F16 ? extend_half(word) : ir_.CreateShl(word, 16),
                              value_type({Scalar::F32, lanes}));
-  }
-
-  // bits / 2^shift, to nearest even.
-  Value* shift_rounding(Value* bits, int shift) {
-    Value* is_odd = ir_.CreateAnd(ir_.CreateLShr(bits, shift), 1);
-    Value* almost_half = llvm::ConstantInt::get(bits->getType(), (1U << (shift - 1)) - 1);
-    return ir_.CreateLShr(ir_.CreateAdd(ir_.CreateAdd(bits, almost_half), is_odd), shift);
   }
 
   // f32 has 13 more bits of mantissa than f16, and its exponent's bias is greater by 112.

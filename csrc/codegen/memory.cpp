@@ -112,9 +112,10 @@ Value* Emitter::pointer_to(const Buffer& buffer, Value* index) {
   return ir_.CreateGEP(memory_type(buffer->scalar), start, index);
 }
 
-llvm::Align Emitter::alignment_of(Type type) const {
-  if (target_.vendor == Vendor::Host) return llvm::Align(target_.element_alignment(type.scalar));
-  return llvm::commonAlignment(llvm::Align(kWidestGpuAccess), type.bytes());
+llvm::Align Emitter::alignment_of(const Buffer& buffer, int lanes) const {
+  if (target_.vendor == Vendor::Host || buffer->scope == Scope::Local)
+    return llvm::Align(target_.element_alignment(buffer->scalar));
+  return llvm::commonAlignment(llvm::Align(kWidestGpuAccess), Type(buffer->scalar, lanes).bytes());
 }
 
 Value* Emitter::to_memory(Value* value) {
@@ -138,14 +139,15 @@ Values Emitter::parts_of(const Expr& expr) {
 Value* Emitter::read(const Buffer& buffer, const Expr& index, int lanes) {
   if (lives_in_slots(buffer)) return read_slots(buffer, immediate(index), lanes);
   const Type type(buffer->scalar, lanes);
-  Value* stored = ir_.CreateAlignedLoad(memory_type(type), pointer_to(buffer, value(index)), alignment_of(type));
+  Value* stored =
+      ir_.CreateAlignedLoad(memory_type(type), pointer_to(buffer, value(index)), alignment_of(buffer, lanes));
   return from_memory(stored, type.scalar);
 }
 
 void Emitter::write(const Buffer& buffer, const Expr& index, const Values& parts) {
   if (!lives_in_slots(buffer)) {
     Value* whole = to_memory(join_lanes(ir_, parts));
-    ir_.CreateAlignedStore(whole, pointer_to(buffer, value(index)), alignment_of({buffer->scalar, lane_count(whole)}));
+    ir_.CreateAlignedStore(whole, pointer_to(buffer, value(index)), alignment_of(buffer, lane_count(whole)));
     return;
   }
   int64_t first = immediate(index);
@@ -173,15 +175,18 @@ Value* Emitter::emit_load(const Expr& load) {
   }
   llvm::Type* stored = memory_type(type);
   Value* pointer = pointer_to(load->buffer, value(index));
-  if (lane_count(mask) == 1) return from_memory(load_if(mask, stored, pointer, alignment_of(type)), type.scalar);
+  if (lane_count(mask) == 1)
+    return from_memory(load_if(mask, stored, pointer, alignment_of(load->buffer, type.lanes)), type.scalar);
   Value* zeros = llvm::Constant::getNullValue(stored);
-  return from_memory(ir_.CreateMaskedLoad(stored, pointer, alignment_of(type), mask, zeros), type.scalar);
+  return from_memory(ir_.CreateMaskedLoad(stored, pointer, alignment_of(load->buffer, type.lanes), mask, zeros),
+                     type.scalar);
 }
 
 void Emitter::emit_store(const Store& store) {
   const Expr& index = flat_index(store.indices, 0);
   const Type type = store.value->type;
   ensure(type.scalar == store.buffer->scalar, "a stored value has its buffer's type");
+  if (store.atomic) return emit_atomic(store, *store.atomic);
   if (is_constant(store.mask, 1)) {
     write(store.buffer, index, lives_in_slots(store.buffer) ? parts_of(store.value) : Values{value(store.value)});
     return;
@@ -195,9 +200,9 @@ void Emitter::emit_store(const Store& store) {
   }
   Value* pointer = pointer_to(store.buffer, value(index));
   if (lane_count(mask) == 1) {
-    store_if(mask, to_memory(fresh), pointer, alignment_of(type));
+    store_if(mask, to_memory(fresh), pointer, alignment_of(store.buffer, type.lanes));
   } else {
-    ir_.CreateMaskedStore(to_memory(fresh), pointer, alignment_of(type), mask);
+    ir_.CreateMaskedStore(to_memory(fresh), pointer, alignment_of(store.buffer, type.lanes), mask);
   }
 }
 

@@ -1,10 +1,14 @@
 // Machine instructions are inline PTX, so one that the chip lacks is the assembler's error and never LLVM's abort.
 #include <llvm/IR/InlineAsm.h>
 
+#include <algorithm>
+#include <numeric>
+
 #include "codegen/compilation.h"
 #include "codegen/cuda_files.h"
 #include "codegen/emitter.h"
 #include "codegen/ptx_assembler.h"
+#include "ir/walk.h"
 #include "targets/opcodes.h"
 
 namespace tile::codegen {
@@ -19,12 +23,20 @@ constexpr const char* kPasses = "function(sroa,early-cse,simplifycfg,instsimplif
 constexpr const char* kLibraryPasses = "nvvm-reflect,function(sroa,early-cse,simplifycfg),always-inline,globaldce,";
 
 // The first version of PTX that has the chip and all our instructions, so that the oldest assembler will do.
-int ptx_version(std::string_view chip) {
+int ptx_version(std::string_view chip, const Kernel& kernel) {
+  constexpr int kWithFloat8AndWideAtomics = 84;
+  bool needs_newer = false;
+  walk(kernel.body, [&](const Stmt& stmt) {
+    if (const auto* store = stmt.as<Store>()) needs_newer |= store->atomic.has_value();
+    for_each_expr(stmt, [&](const Expr& expr) {
+      needs_newer |= contains(expr, [](const Expr& node) { return is_float8(node->type.scalar); });
+    });
+  });
   constexpr std::pair<std::string_view, int> kVersions[] = {
       {"sm_80", 80},  {"sm_86", 80},  {"sm_87", 80},  {"sm_89", 80},  {"sm_90a", 80},
       {"sm_100", 86}, {"sm_103", 88}, {"sm_110", 90}, {"sm_120", 87}, {"sm_121", 88}};
   for (const auto& [name, version] : kVersions) {
-    if (name == chip) return version;
+    if (name == chip) return needs_newer ? std::max(version, kWithFloat8AndWideAtomics) : version;
   }
   fail("LLVM cannot generate code for {}", chip);
 }
@@ -42,6 +54,12 @@ std::string access_type(size_t bytes) {
 }
 std::string access_data(size_t first, size_t words) {
   return words == 1 ? tile::format("${}", first) : operand_list(first, words);
+}
+
+// As a matrix instruction names the type of an operand or of its accumulator.
+std::string_view matrix_type(Scalar scalar, bool is_operand) {
+  if (scalar == Scalar::F32 && is_operand) return "tf32";
+  return scalar == Scalar::I8 ? "s8" : scalar == Scalar::I32 ? "s32" : name_of(scalar);
 }
 
 void append(Values& values, const Values& more) { values.insert(values.end(), more.begin(), more.end()); }
@@ -76,7 +94,9 @@ class NvidiaEmitter final : public Emitter {
     return call(tile::format("llvm.nvvm.read.ptx.sreg.ctaid.{}", "xyz"[dim]), ir_.getInt32Ty());
   }
 
-  Value* make_uniform(Value* value) override { return shuffle("idx", value, 0); }
+  Value* make_uniform(Value* value) override { return shuffle("idx", value, ir_.getInt32(0)); }
+
+  const char* threads_reaching(Scope scope) const override { return scope == Scope::Global ? "device" : "block"; }
 
   // ptxas issues a bulk copy directly only where it can see that one lane runs it.
   Value* elected() override {
@@ -86,8 +106,11 @@ class NvidiaEmitter final : public Emitter {
 
   Value* math(Op op, const Values& operands) override {
     llvm::Type* type = operands[0]->getType()->getScalarType();
-    const bool is_native = op == Op::FastExp2;
-    const std::string name = is_native ? "llvm.nvvm.ex2.approx.ftz.f32" : "__nv_" + math_function_name(op, type);
+    const bool is_native = op >= Op::FastExp2;
+    const char* native = op == Op::FastExp2   ? "llvm.nvvm.ex2.approx.ftz.f32"
+                         : op == Op::FastLog2 ? "llvm.nvvm.lg2.approx.ftz.f"
+                                              : "llvm.nvvm.div.approx.ftz.f";
+    const std::string name = is_native ? native : "__nv_" + math_function_name(op, type);
     uses_libdevice_ |= !is_native;
     return map_lanes(ir_, operands, 1, [&](const Values& lane) { return call(name, type, lane); });
   }
@@ -111,6 +134,50 @@ class NvidiaEmitter final : public Emitter {
       const auto real = [&](Value* word) { return ir_.CreateBitCast(word, ir_.getFloatTy()); };
       return join_lanes(ir_, {real(ir_.CreateShl(pair, 16)), real(ir_.CreateAnd(pair, 0xFFFF0000))});
     });
+  }
+
+  bool converts(Scalar float8) const {
+    return target_.float8_conversions && (float8 == Scalar::E4M3 || float8 == Scalar::E5M2);
+  }
+
+  Value* narrow_to_float8(Scalar to, Value* value) override {
+    if (!converts(to)) return Emitter::narrow_to_float8(to, value);
+    return map_lanes(ir_, {value}, 2, [&](const Values& part) {
+      const int lanes = lane_count(part[0]);
+      Value* pair = call(tile::format("llvm.nvvm.ff.to.{}x2.rn", name_of(to)), ir_.getInt16Ty(),
+                         {slice_lanes(ir_, part[0], lanes - 1, 1), slice_lanes(ir_, part[0], 0, 1)});
+      return ir_.CreateBitCast(ir_.CreateTrunc(pair, ir_.getIntNTy(8 * lanes)), value_type({to, lanes}));
+    });
+  }
+
+  Value* widen_float8(Scalar from, Value* bits) override {
+    if (!converts(from)) return Emitter::widen_float8(from, bits);
+    return map_lanes(ir_, {bits}, 2, [&](const Values& part) {
+      const int lanes = lane_count(part[0]);
+      Value* pair = ir_.CreateZExt(ir_.CreateBitCast(part[0], ir_.getIntNTy(8 * lanes)), ir_.getInt16Ty());
+      Value* halves =
+          call(tile::format("llvm.nvvm.{}x2.to.f16x2.rn", name_of(from)), with_lanes(ir_.getHalfTy(), 2), {pair});
+      return ir_.CreateFPExt(slice_lanes(ir_, halves, 0, lanes), value_type({Scalar::F32, lanes}));
+    });
+  }
+
+  bool add_to_memory(Value* pointer, Value* value, Type type) override {
+    if (type.scalar == Scalar::F64 || (type.scalar == Scalar::BF16 && !target_.wide_atomics)) return false;
+    const bool is_wide = target_.wide_atomics && pointer->getType()->getPointerAddressSpace() == kGlobalSpace;
+    const int bytes = std::gcd(type.bytes(), is_wide ? target_.vector_bytes : 4);
+    const int lanes = bytes / byte_size(type.scalar);
+    const bool is_half = type.scalar != Scalar::F32;
+    for (int first = 0; first < type.lanes; first += lanes) {
+      Value* part = slice_lanes(ir_, value, first, lanes);
+      Values operands = {pointer};
+      append(operands, bytes == 2 ? Values{part} : to_words(ir_, part));
+      ptx(tile::format("red.{}.add{}{}.{}{} [$0+{}], {};", state_space(pointer), is_half ? ".noftz" : "",
+                       bytes > 4 ? tile::format(".v{}", bytes / 4) : "", name_of(type.scalar),
+                       is_half && bytes > 2 ? "x2" : "", first * byte_size(type.scalar),
+                       access_data(1, operands.size() - 1)),
+          operands);
+    }
+    return true;
   }
 
   // Predicated accesses keep the code in one basic block. Each moves as many bytes as the alignment allows.
@@ -162,13 +229,18 @@ class NvidiaEmitter final : public Emitter {
       case Opcode::ClusterBarrier:
         return ptx(tile::format("barrier.cluster.arrive{}; barrier.cluster.wait;", number(0) != 0 ? "" : ".relaxed"));
       case Opcode::ShuffleXor:
-        return emit_shuffle(instruction, [&](Value* word, int mask) { return shuffle("bfly", word, mask); });
+        return emit_shuffle(instruction,
+                            [&](Value* word, int mask) { return shuffle("bfly", word, ir_.getInt32(mask)); });
       case Opcode::LoadPeer: return emit_load_peer(instruction);
-      case Opcode::GridBarrier:
+      case Opcode::GridBarrier: return emit_grid_barrier();
       case Opcode::Shuffle:
-      case Opcode::Ballot:
-      case Opcode::Print:
-      case Opcode::Abort: unsupported(instruction);
+        return emit_shuffle_words(instruction, [&](Value* word) { return shuffle("idx", word, input(1)); });
+      case Opcode::Ballot: {
+        Value* lanes = call("llvm.nvvm.vote.ballot.sync", ir_.getInt32Ty(), {ir_.getInt32(~0U), input(0)});
+        return assign(instruction.outputs.at(0), ir_.CreateZExt(lanes, ir_.getInt64Ty()));
+      }
+      case Opcode::Print: return emit_print(instruction);
+      case Opcode::Abort: return emit_abort(instruction);
 
       case Opcode::Mma: return emit_mma(instruction);
       case Opcode::LoadMatrix: return emit_load_matrix(instruction);
@@ -211,8 +283,8 @@ class NvidiaEmitter final : public Emitter {
 
       case Opcode::AwaitPredecessor: return ptx("griddepcontrol.wait;");
       case Opcode::ReleaseSuccessor: return ptx("griddepcontrol.launch_dependents;");
-      case Opcode::Signal: return emit_signal(instruction, "device");
-      case Opcode::AwaitSignal: return emit_await_signal(instruction, "device");
+      case Opcode::Signal: return emit_signal(instruction);
+      case Opcode::AwaitSignal: return emit_await_signal(instruction);
     }
   }
 
@@ -222,9 +294,47 @@ class NvidiaEmitter final : public Emitter {
     ptx(tile::format("bar.sync $0{};", count), {word(id)});
   }
 
-  Value* shuffle(const char* mode, Value* word, int lane) {
+  // A cooperative launch leaves the address of two words in environment registers 1 and 2. The second is a counter.
+  // Between them the blocks add 2^31 to it, so its top bit changes with the last arrival.
+  void emit_grid_barrier() {
+    const auto special = [&](const std::string& name) {
+      return call("llvm.nvvm.read.ptx.sreg." + name, ir_.getInt32Ty());
+    };
+    emit_barrier(0, kernel_.threads);
+    when(ir_.CreateIsNull(entry_thread_index()), [&] {
+      Value* blocks = ir_.CreateMul(ir_.CreateMul(special("nctaid.x"), special("nctaid.y")), special("nctaid.z"));
+      Value* is_first = ir_.CreateIsNull(ir_.CreateOr({block_index(0), block_index(1), block_index(2)}));
+      Value* share = ir_.CreateSelect(is_first, ir_.CreateSub(ir_.getInt32(0x80000001), blocks), ir_.getInt32(1));
+      ptx("{ .reg .b32 before, now; .reg .pred waiting; atom.add.release.gpu.u32 before, [$0+4], $1; "
+          "retry: ld.acquire.gpu.u32 now, [$0+4]; xor.b32 now, now, before; setp.ge.s32 waiting, now, 0; "
+          "@waiting bra retry; }",
+          {from_words(ir_, {special("envreg2"), special("envreg1")}, ir_.getInt64Ty()), share});
+    });
+    emit_barrier(0, kernel_.threads);
+  }
+
+  void emit_print(const Instruction& message) {
+    constexpr size_t kMostValues = 32;
+    if (message.inputs.size() > kMostValues) unsupported(tile::format("message of more than {} values", kMostValues));
+    const Values arguments = printf_arguments(message, "\n");
+    Value* values = allocate(llvm::ArrayType::get(ir_.getInt64Ty(), arguments.size()));
+    for (size_t i = 1; i < arguments.size(); ++i) {
+      ir_.CreateStore(arguments[i], ir_.CreateConstGEP1_64(ir_.getInt64Ty(), values, i - 1));
+    }
+    call("vprintf", ir_.getInt32Ty(), {arguments[0], values});
+  }
+
+  // A failed assertion has a text but no values.
+  void emit_abort(const Instruction& message) {
+    if (!message.inputs.empty()) emit_print(message);
+    Value* name = text_constant(kernel_.name);
+    call("__assertfail", ir_.getVoidTy(),
+         {text_constant(message.text.at(0)), name, ir_.getInt32(0), name, ir_.getInt64(1)});
+  }
+
+  Value* shuffle(const char* mode, Value* word, Value* lane) {
     return call(tile::format("llvm.nvvm.shfl.sync.{}.i32", mode), ir_.getInt32Ty(),
-                {ir_.getInt32(~0U), word, ir_.getInt32(lane), ir_.getInt32(target_.wave_size - 1)});
+                {ir_.getInt32(~0U), word, lane, ir_.getInt32(target_.wave_size - 1)});
   }
 
   Value* peer_address(const Instruction& instruction) {
@@ -247,21 +357,24 @@ class NvidiaEmitter final : public Emitter {
     const Expr& output = mma.outputs.at(0);
     const Scalar element = in.at(3)->type.scalar;
     const Shape shape = {immediate(in[0]), immediate(in[1]), immediate(in[2])};
-    const auto has_types = [&](int a_lanes, int b_lanes, Type c) {
-      return in[3]->type.lanes == a_lanes && in.at(4)->type == Type(element, b_lanes) && output->type == c;
+    const auto is_asked_for = [&](const MatrixInstruction& offered) {
+      const auto share = [](Scalar scalar, const Layout& layout) {
+        return Type(scalar, static_cast<int>(layout.size(Axis::Register)));
+      };
+      return !offered.is_warpgroup() && shape == Shape{offered.m(), offered.n(), offered.k()} &&
+             in[3]->type == share(offered.operand, offered.a) && in.at(4)->type == share(offered.operand, offered.b) &&
+             output->type == share(offered.accumulator, offered.c);
     };
-    const bool is_narrow = is_narrow_float(element) && shape == Shape{16, 8, 16} && has_types(8, 4, {Scalar::F32, 4});
-    const bool is_double = element == Scalar::F64 && shape == Shape{8, 8, 4} && has_types(1, 1, {Scalar::F64, 2});
-    if (!is_narrow && !is_double) unsupported_mma(mma);
+    if (std::ranges::none_of(target_.matrix_instructions, is_asked_for)) unsupported_mma(mma);
 
     const Values c = registers(output);
     Values operands = registers(in[3]);
     const size_t a_count = operands.size();
     append(operands, registers(in[4]));
-    const std::string text =
-        tile::format("mma.sync.aligned.m{0}n{1}k{2}.row.col.{3}.{4}.{4}.{3} {5}, {6}, {7}, {5};", shape[0], shape[1],
-                     shape[2], name_of(output->type.scalar), name_of(element), operand_list(0, c.size()),
-                     operand_list(c.size(), a_count), operand_list(c.size() + a_count, operands.size() - a_count));
+    const std::string text = tile::format(
+        "mma.sync.aligned.m{0}n{1}k{2}.row.col.{3}.{4}.{4}.{3} {5}, {6}, {7}, {5};", shape[0], shape[1], shape[2],
+        matrix_type(output->type.scalar, false), matrix_type(element, true), operand_list(0, c.size()),
+        operand_list(c.size(), a_count), operand_list(c.size() + a_count, operands.size() - a_count));
     assign_registers(output, ptx_update(text, c, operands));
   }
 
@@ -340,7 +453,10 @@ class NvidiaEmitter final : public Emitter {
     const Exprs& in = instruction.inputs;
     const Expr& output = instruction.outputs.at(0);
     const Scalar element = in.at(0)->type.scalar;
-    if (!is_narrow_float(element) || output->type.scalar != Scalar::F32) {
+    const auto is_asked_for = [&](const MatrixInstruction& offered) {
+      return offered.is_warpgroup() && offered.operand == element && offered.accumulator == output->type.scalar;
+    };
+    if (std::ranges::none_of(target_.matrix_instructions, is_asked_for)) {
       unsupported(tile::format("warpgroup product of {} into {}", name_of(element), name_of(output->type.scalar)));
     }
     const bool a_is_shared = in.at(1)->type.lanes == 1;
@@ -349,10 +465,19 @@ class NvidiaEmitter final : public Emitter {
     append(operands, registers(in[1]));
     const size_t next = c.size();
     const std::string a = a_is_shared ? tile::format("${}", next + 2) : operand_list(next + 2, operands.size() - 2);
-    const std::string a_major = a_is_shared ? tile::format("{}, ", immediate(in.at(4))) : "";
-    const std::string text = tile::format(
-        "wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} {2}, {3}, ${4}, ${5}, 1, 1, {6}{7};", 2 * c.size(),
-        name_of(element), operand_list(0, c.size()), a, next, next + 1, a_major, immediate(in.at(5)));
+    // Floats are scaled by one, and only those of 16 bits can run along M or N.
+    std::string options = is_float(element) ? ", 1, 1" : "";
+    for (size_t major = a_is_shared ? 4 : 5; major <= 5; ++major) {
+      if (byte_size(element) == 2) {
+        options += tile::format(", {}", immediate(in.at(major)));
+      } else if (immediate(in.at(major)) != 0) {
+        unsupported(tile::format("warpgroup product of {} that runs along M or N", name_of(element)));
+      }
+    }
+    const std::string text =
+        tile::format("wgmma.mma_async.sync.aligned.m64n{0}k{1}.{2}.{3}.{3} {4}, {5}, ${6}, ${7}{8};",
+                     2 * output->type.lanes, 32 / byte_size(element), matrix_type(output->type.scalar, false),
+                     matrix_type(element, true), operand_list(0, c.size()), a, next, next + 1, options);
     assign_registers(output, ptx_update(text, c, operands));
   }
 
@@ -424,7 +549,7 @@ class NvidiaEmitter final : public Emitter {
 }  // namespace
 
 Binary generate_nvidia(const Kernel& kernel, const Target& target, CodegenOptions options) {
-  Compilation compilation(target, tile::format("+ptx{}", ptx_version(target.name)), options);
+  Compilation compilation(target, tile::format("+ptx{}", ptx_version(target.name, kernel)), options);
   NvidiaEmitter emitter(kernel, target, compilation.module());
   emitter.emit_kernel();
   std::string passes = kPasses;

@@ -17,6 +17,7 @@ constexpr int64_t kRowsPerSwizzle = 8;
 bool has_tensor_map(const Region& global, int inner, bool stores) {
   const Buffer& buffer = global.buffer;
   const int64_t unit = kGlobalAlignment / byte_size(buffer->scalar);
+  if (!stores && buffer->outside.defined()) return false;
   if (buffer->rank() > kMaxRank || buffer->alignment % kGlobalAlignment != 0) return false;
   for (int dim = 0; dim < buffer->rank(); ++dim) {
     const bool fits_coordinate = global.origin[dim]->type == Scalar::I32 && buffer->shape[dim]->type == Scalar::I32;

@@ -46,6 +46,7 @@ std::vector<Buffer> out_of_reach(const Parallel& loop) {
   };
   for (const Access& access : touched) {
     if (access.buffer->scope != Scope::Fragment) continue;
+    if (is_whole_in_each_thread(access.buffer) && !writes(loop.body, access.buffer)) continue;
     if (!fragment_registers(loop, *loop.layout, *access.buffer->layout, access.indices)) add(access.buffer);
   }
   // Replicas would race with the one that stores, so only that one may run, and it cannot reach their registers.

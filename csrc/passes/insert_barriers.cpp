@@ -5,7 +5,7 @@
 #include <unordered_set>
 #include <utility>
 
-#include "ir/dependence.h"
+#include "ir/divergence.h"
 #include "ir/walk.h"
 #include "passes/passes.h"
 #include "passes/products.h"
@@ -17,8 +17,11 @@ struct Touch {
   Buffer buffer;
   bool writes = false;
   std::optional<Region> region;  // forgotten once its variables may have other values
+  bool commutes = false;         // an atomic sum that nobody watches
 
-  bool same_kind(const Touch& other) const { return buffer == other.buffer && writes == other.writes; }
+  bool same_kind(const Touch& other) const {
+    return buffer == other.buffer && writes == other.writes && commutes == other.commutes;
+  }
 };
 
 bool are_apart(const Region& a, const Region& b) {
@@ -32,6 +35,7 @@ bool are_apart(const Region& a, const Region& b) {
 
 bool conflict(const Touch& a, const Touch& b) {
   if (!a.writes && !b.writes) return false;
+  if (a.buffer == b.buffer && a.commutes && b.commutes) return false;
   if (a.buffer == b.buffer) return !a.region || !b.region || !are_apart(*a.region, *b.region);
   const BufferNode& x = *a.buffer;
   const BufferNode& y = *b.buffer;
@@ -58,7 +62,7 @@ struct State {
       for (const Touch& touch : other.*list) {
         const auto known = [&](const Touch& t) { return t.same_kind(touch) && !t.region; };
         if (std::ranges::any_of(this->*list, known)) continue;
-        (this->*list).push_back({touch.buffer, touch.writes});
+        (this->*list).push_back({touch.buffer, touch.writes, std::nullopt, touch.commutes});
         grew = true;
       }
     }
@@ -82,7 +86,7 @@ const Copy* bulk_copy(const Stmt& stmt, Scope to) {
 class Synchronizer {
  public:
   Synchronizer(const Block& kernel_body, const Team& team, const Target& target)
-      : team_(team), target_(target), by_thread_(kernel_body, varies_by_thread) {
+      : team_(team), target_(target), by_thread_(kernel_body) {
     for (const Access& access : accesses(kernel_body)) {
       const Scope scope = access.buffer->scope;
       if (scope == Scope::Shared || (scope == Scope::Global && access.writes)) contested_.insert(access.buffer);
@@ -179,10 +183,15 @@ class Synchronizer {
   }
 
   void add_touches(const Stmt& stmt, std::vector<Touch>& touched) const {
-    if (stmt.as<Instruction>() != nullptr || bulk_copy(stmt, Scope::Shared) != nullptr) return;
+    if (bulk_copy(stmt, Scope::Shared) != nullptr) return;
+    const auto* store = stmt.as<Store>();
+    const bool sums = store != nullptr && store->atomic && store->atomic->combine == Op::Add &&
+                      store->atomic->order == MemoryOrder::Relaxed && !store->atomic->previous;
     for (const Access& access : own_accesses(stmt)) {
       if (!contested_.contains(access.buffer)) continue;
-      touched.push_back({access.buffer, access.writes});
+      // An instruction's operands are ordinary loads, whatever it does through the addresses that it is given.
+      if (stmt.as<Instruction>() != nullptr && access.indices.empty()) continue;
+      touched.push_back({access.buffer, access.writes, std::nullopt, sums && access.buffer == store->buffer});
       if (access.region != nullptr) touched.back().region = *access.region;
     }
   }
@@ -248,6 +257,7 @@ class Synchronizer {
     if (const auto* instruction = stmt.as<Instruction>()) {
       const Exprs& inputs = instruction->inputs;
       if ((instruction->opcode == Opcode::Barrier && as_integer(inputs[1]) >= team_.threads) ||
+          instruction->opcode == Opcode::GridBarrier ||
           (instruction->opcode == Opcode::ClusterBarrier && is_constant(inputs[0], 1))) {
         state.pending.clear();
       }
@@ -272,7 +282,7 @@ class Synchronizer {
 
   Team team_;
   const Target& target_;
-  Dependence by_thread_;
+  Divergence by_thread_;
   std::unordered_set<Buffer> contested_;
 };
 

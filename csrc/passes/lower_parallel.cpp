@@ -54,6 +54,7 @@ class ParallelLowering {
     for (const Access& access : touched_) {
       if (!is_fragment(access)) continue;
       auto registers = fragment_registers(loop_, layout_, *access.buffer->layout, access.indices);
+      if (!registers && is_whole_in_each_thread(access.buffer)) continue;
       ensure(registers.has_value(), "convert-layouts leaves each thread the elements it needs");
       while (!is_evenly_spaced(*registers, run_.extent)) run_.extent /= 2;
       fragments_.push_back({access.buffer, access.indices, *std::move(registers)});
@@ -101,13 +102,14 @@ class ParallelLowering {
     });
   }
 
-  // The body with fragments' elements replaced by the registers of one run.
+  // The body with fragments' elements replaced by the registers of one run. Reads whose register is known only at run
+  // time are left for later.
   Block in_registers(int64_t first, const Expr& lane) const {
     const auto register_index = [&](const Buffer& fragment, const Exprs& indices) {
       const auto access = std::ranges::find_if(fragments_, [&](const FragmentAccess& a) {
         return a.fragment == fragment && std::ranges::equal(a.indices, indices, same);
       });
-      ensure(access != fragments_.end(), "every access to a fragment was surveyed");
+      if (access == fragments_.end()) return Expr();
       const std::vector<int64_t>& registers = access->registers;
       return run_.extent == 1 ? Expr(registers[first])
                               : lane * (registers[first + 1] - registers[first]) + registers[first];
@@ -116,7 +118,7 @@ class ParallelLowering {
     transform(body, [&](const Expr& node) {
       if (node->op != Op::Load || node->buffer->scope != Scope::Fragment) return node;
       const Expr index = register_index(node->buffer, Exprs(node->args.begin() + 1, node->args.end()));
-      return load(context_.registers.of(node->buffer), {index}, node->args[0]);
+      return index.defined() ? load(context_.registers.of(node->buffer), {index}, node->args[0]) : node;
     });
     walk(body, [&](Stmt& stmt) {
       auto* store = stmt.as<Store>();

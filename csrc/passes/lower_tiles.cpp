@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "passes/parallel_loops.h"
 #include "passes/passes.h"
 #include "passes/tile_lowering.h"
 
@@ -23,12 +24,23 @@ void prefetch_tensor_maps(Kernel& kernel, const Target& target) {
   kernel.body = b.finish();
 }
 
-void refuse_loose_stores(Kernel& kernel) {
-  walk(kernel.body, [](Stmt& stmt) {
-    const auto* store = stmt.as<Store>();
+// The fragments that are still named are whole in each thread.
+void index_registers(Block& body, RegisterFiles& registers) {
+  const auto register_of = [](const Buffer& fragment, Exprs indices) {
+    ensure(is_whole_in_each_thread(fragment), "convert-layouts leaves each thread the elements it needs");
+    for (Expr& index : indices) index = cast(Scalar::I32, index);
+    return fragment->layout->index(Axis::Register, indices);
+  };
+  transform(body, [&](const Expr& node) {
+    if (node->op != Op::Load || node->buffer->scope != Scope::Fragment) return node;
+    const Expr index = register_of(node->buffer, Exprs(node->args.begin() + 1, node->args.end()));
+    return load(registers.of(node->buffer), {index}, node->args[0], node->type.lanes);
+  });
+  walk(body, [&](Stmt& stmt) {
+    auto* store = stmt.as<Store>();
     if (store == nullptr || store->buffer->scope != Scope::Fragment) return;
-    fail_at(stmt.where, "{} is spread over threads, so its elements can be written only inside a parallel loop",
-            store->buffer->name);
+    store->indices = {register_of(store->buffer, store->indices)};
+    store->buffer = registers.of(store->buffer);
   });
 }
 
@@ -73,7 +85,7 @@ void lower_tiles(Kernel& kernel, const Target& target) {
     }
     std::ranges::move(b.finish(), std::back_inserter(out));
   });
-  refuse_loose_stores(kernel);
+  index_registers(kernel.body, registers);
   prefetch_tensor_maps(kernel, target);
 }
 

@@ -92,7 +92,14 @@ void await_predecessor(Block& block, const Kernel& kernel) {
 }  // namespace
 
 void overlap_launch(Kernel& kernel, const Target& target) {
-  if (!target.dependent_launch) return;
+  walk_by_team(kernel, target, [&](Stmt& stmt, const Team& team) {
+    const auto* instruction = stmt.as<Instruction>();
+    if (instruction == nullptr || instruction->opcode != Opcode::GridBarrier) return;
+    if (team.threads != kernel.threads)
+      fail_at(stmt.where, "every thread must reach a grid barrier. Move it out of the role");
+    kernel.cooperative = true;
+  });
+  if (!target.dependent_launch || kernel.cooperative) return;
   await_predecessor(kernel.body, kernel);
   kernel.overlaps_predecessor = true;
 }

@@ -97,6 +97,12 @@ std::optional<std::vector<int64_t>> fragment_registers(const Parallel& loop, con
   return local_registers(loop_layout, fragment, indexing);
 }
 
+bool is_whole_in_each_thread(const Buffer& fragment) {
+  return std::ranges::all_of(fragment->layout->digits(), [](const Digit& digit) {
+    return (digit.axis == Axis::Register) == (digit.dim != Digit::kReplica);
+  });
+}
+
 Layout coalesced_layout(const Parallel& loop, const Team& team, int blocks, const Target& target) {
   const std::vector<Access> touched = accesses(loop.body);
   const int rank = static_cast<int>(loop.extents.size());

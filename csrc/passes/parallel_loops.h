@@ -28,6 +28,9 @@ std::optional<BoxAccess> box_access(const Parallel& loop, const Exprs& indices);
 std::optional<std::vector<int64_t>> fragment_registers(const Parallel& loop, const Layout& loop_layout,
                                                        const Layout& fragment, const Exprs& indices);
 
+// Whether each thread holds every element of a fragment, and so can pick one at run time.
+bool is_whole_in_each_thread(const Buffer& fragment);
+
 // The layout that suits the loop's accesses to memory best.
 Layout coalesced_layout(const Parallel& loop, const Team& team, int blocks, const Target& target);
 

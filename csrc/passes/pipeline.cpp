@@ -1,7 +1,6 @@
 #include "passes/pipeline.h"
 
 #include "ir/verifier.h"
-#include "ir/walk.h"
 #include "passes/passes.h"
 
 namespace tile {
@@ -17,7 +16,10 @@ struct Pass {
 
 constexpr auto kPipeline = std::to_array<Pass>({
     {"settle-origins", settle_origins, Blocks::Any},
+    {"resolve-views", resolve_views, Blocks::Any},
+    {"lower-jumps", lower_jumps, Blocks::Any},
     {"serialize-tiles", serialize_tiles, Blocks::Sequential},
+    {"replicate-fragments", replicate_fragments, Blocks::Threaded},
     {"share-fragments", share_fragments, Blocks::Threaded},
     {"lay-out-shared", lay_out_shared, Blocks::Threaded},
     {"infer-layouts", infer_layouts, Blocks::Threaded},
@@ -40,32 +42,7 @@ constexpr auto kPipeline = std::to_array<Pass>({
     {"collect-parameters", collect_parameters, Blocks::Any},
 });
 
-void refuse_unlowered(const Stmt& stmt) {
-  const auto refuse = [&](std::string_view what) { fail_at(stmt.where, "{} cannot be compiled yet", what); };
-  if (stmt.as<Jump>() != nullptr) refuse("break and continue");
-  if (const auto* loop = stmt.as<For>(); loop != nullptr && loop->condition.defined()) refuse("a loop's condition");
-  if (const auto* store = stmt.as<Store>(); store != nullptr && store->atomic) refuse("an atomic");
-  if (const auto* call = stmt.as<Instruction>()) {
-    for (const Opcode opcode : {Opcode::GridBarrier, Opcode::Shuffle, Opcode::Ballot, Opcode::Print, Opcode::Abort}) {
-      if (call->opcode == opcode) refuse(name_of(opcode));
-    }
-  }
-  for (const Access& access : own_accesses(stmt)) {
-    if (access.buffer->base || access.buffer->outside.defined()) refuse("a view, or a value outside a tensor,");
-    if (is_float8(access.buffer->scalar)) refuse(name_of(access.buffer->scalar));
-  }
-  for_each_expr(stmt, [&](const Expr& root) {
-    visit(root, [&](const Expr& node) {
-      const Op op = node->op;
-      if (is_float8(node->type.scalar)) refuse(name_of(node->type.scalar));
-      const bool is_new_math = op > Op::Erf && op != Op::Pow && op != Op::Fma && op != Op::FastExp2;
-      if (is_new_math || op == Op::PopCount || op == Op::LeadingZeros) refuse(name_of(op));
-    });
-  });
-}
-
 void check_launch(const Kernel& kernel, const Target& target) {
-  walk(kernel.body, &refuse_unlowered);
   if (target.is_sequential()) return;
   if (kernel.threads > target.max_threads) {
     fail("{}: {} threads, but a block of {} has at most {}", kernel.name, kernel.threads, target.name,

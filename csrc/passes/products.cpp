@@ -52,6 +52,9 @@ bool has_descriptor(const Operand& operand, int64_t width, int64_t depth) {
 
 bool fits_warpgroup(const Gemm& gemm, const MatrixInstruction& instruction, const Layout& grid) {
   const Operand a = Operand::a(gemm);
+  // Only 16-bit operands can be read along M or N.
+  const bool is_k_major = (a.in_registers() || a.is_k_major()) && Operand::b(gemm).is_k_major();
+  if (!is_k_major && byte_size(instruction.operand) != 2) return false;
   return !grid.is_replicated() && (a.in_registers() || has_descriptor(a, instruction.m(), instruction.k())) &&
          has_descriptor(Operand::b(gemm), warpgroup_width(instruction, grid), instruction.k());
 }
@@ -101,7 +104,7 @@ ProductChoice choose_product(const Gemm& gemm, const std::optional<Layout>& accu
   for (size_t index = 0; index < target.matrix_instructions.size(); ++index) {
     const MatrixInstruction& instruction = target.matrix_instructions[index];
     const bool typed = instruction.operand == gemm.a.buffer->scalar && instruction.operand == gemm.b.buffer->scalar &&
-                       instruction.accumulator == gemm.c->scalar;
+                       instruction.accumulator == gemm.c->scalar && (gemm.tf32 || !instruction.tf32);
     const bool divides = shape[0] % instruction.m() == 0 && shape[1] % instruction.n() == 0 &&
                          Operand::a(gemm).k() % instruction.k() == 0;
     const bool staffed = team.threads % instruction.threads() == 0 && team.first % instruction.threads() == 0;

@@ -27,7 +27,7 @@ void refuse_gpu_features(const Kernel& kernel, const Target& target) {
   };
   if (kernel.cluster != 1) refuse({}, format("clusters of {} blocks", kernel.cluster));
   walk(kernel.body, [&](const Stmt& stmt) {
-    if (const auto* instruction = stmt.as<Instruction>()) {
+    if (const auto* instruction = stmt.as<Instruction>(); instruction != nullptr && instruction->text.empty()) {
       refuse(stmt.where, format("the instruction {}", name_of(instruction->opcode)));
     }
     if (stmt.as<Roles>() != nullptr) refuse(stmt.where, "roles");
@@ -49,7 +49,8 @@ bool runs_in_lanes(const Parallel& points) {
   });
   bool possible = true;
   walk(points.body, [&](const Stmt& stmt) {
-    if (const auto* store = stmt.as<Store>()) possible &= store->buffer->scope != Scope::Local;
+    if (const auto* store = stmt.as<Store>()) possible &= store->buffer->scope != Scope::Local && !store->atomic;
+    possible &= stmt.as<Instruction>() == nullptr;
     if (const auto* loop = stmt.as<For>()) possible &= loop->kind != LoopKind::Vectorized && !varies.of(stmt);
     for_each_expr(stmt, [&](const Expr& expr) {
       possible &= !contains(expr, [](const Expr& node) { return node->type.lanes != 1; });
@@ -113,6 +114,20 @@ void read_operands_in_place(Block& block, const Block& kernel_body) {
   }
 }
 
+// Nobody else can reach a block's own memory, so its atomics are a load and a store.
+void expand_shared_atomic(Stmt& stmt, Block& out) {
+  auto* store = stmt.as<Store>();
+  if (store == nullptr || !store->atomic || store->buffer->scope != Scope::Shared)
+    return out.push_back(std::move(stmt));
+  const Atomic atomic = *std::exchange(store->atomic, std::nullopt);
+  Builder b(stmt.where);
+  const Expr old = b.let("old", load(store->buffer, store->indices, store->mask, store->value->type.lanes));
+  store->value = apply(atomic.combine, {old, store->value});
+  b.append(std::move(stmt));
+  if (atomic.previous) b.store(atomic.previous, {0}, old);
+  std::ranges::move(b.finish(), std::back_inserter(out));
+}
+
 class Serializer {
  public:
   Serializer(const Block& body, const Target& target) : target_(target), storage_(body, target) {}
@@ -137,6 +152,15 @@ class Serializer {
       }
       std::ranges::move(b.finish(), std::back_inserter(out));
     });
+    // The host updates one element at a time.
+    walk(body, [](Stmt& stmt) {
+      auto* loop = stmt.as<For>();
+      if (loop == nullptr || loop->kind != LoopKind::Vectorized) return;
+      walk(loop->body, [&](Stmt& inner) {
+        if (const auto* store = inner.as<Store>(); store != nullptr && store->atomic) loop->kind = LoopKind::Serial;
+      });
+    });
+    rewrite(body, &expand_shared_atomic);
     storage_.redirect(body);
   }
 

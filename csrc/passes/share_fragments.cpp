@@ -1,4 +1,5 @@
 #include "ir/walk.h"
+#include "passes/parallel_loops.h"
 #include "passes/passes.h"
 
 namespace tile {
@@ -28,6 +29,7 @@ void share_before(Stmt& stmt, bool with_inner_statements, Block& out, int cluste
   };
   const auto redirect = [&](const Expr& node) {
     if (node->op != Op::Load || node->buffer->scope != Scope::Fragment) return node;
+    if (node->buffer->layout && is_whole_in_each_thread(node->buffer)) return node;
     return load(shared(node->buffer), Exprs(node->args.begin() + 1, node->args.end()), node->args[0], node->type.lanes);
   };
   if (Region* region = read_by_every_wave(stmt); region != nullptr && region->buffer->scope == Scope::Fragment) {

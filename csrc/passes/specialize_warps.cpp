@@ -308,7 +308,8 @@ bool is_scheduled(const Kernel& kernel) {
     const auto* instruction = stmt.as<Instruction>();
     const auto* reduce = stmt.as<Reduce>();
     scheduled |= stmt.as<Roles>() != nullptr ||
-                 (instruction != nullptr && instruction->opcode == Opcode::ClusterBarrier) ||
+                 (instruction != nullptr &&
+                  (instruction->opcode == Opcode::ClusterBarrier || instruction->opcode == Opcode::GridBarrier)) ||
                  (reduce != nullptr && reduce->source->layout->size(Axis::Block) > 1);
   });
   return scheduled;

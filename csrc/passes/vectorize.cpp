@@ -15,7 +15,8 @@ bool runs_in_lockstep(const For& loop) {
   bool lockstep = true;
   walk(loop.body, [&](const Stmt& stmt) {
     if (const auto* store = stmt.as<Store>()) {
-      lockstep &= varies.of(store->indices[0]) && store->value->type.lanes == 1;
+      lockstep &=
+          varies.of(store->indices[0]) && store->value->type.lanes == 1 && !(store->atomic && store->atomic->previous);
     } else if (const auto* let = stmt.as<Let>()) {
       lockstep &= let->value->type.lanes == 1;
     } else {
@@ -89,11 +90,12 @@ class Vectorizer {
   Block widen_store(const Store& store, Location where) {
     Builder b(where);
     Expr value = splat(widen(store.value), lanes_);
-    split_access(store.buffer, store.indices[0], store.mask,
-                 [&](int first, int width, const Expr& offset, const Expr& mask) {
-                   if (width < lanes_ && value->op != Op::Splat) value = b.let("lanes", value);
-                   b.append({Store{store.buffer, {offset}, slice(value, first, width), mask, store.may_defer}, where});
-                 });
+    split_access(
+        store.buffer, store.indices[0], store.mask, [&](int first, int width, const Expr& offset, const Expr& mask) {
+          if (width < lanes_ && value->op != Op::Splat) value = b.let("lanes", value);
+          b.append(
+              {Store{store.buffer, {offset}, slice(value, first, width), mask, store.may_defer, store.atomic}, where});
+        });
     return b.finish();
   }
 

@@ -1,5 +1,8 @@
 // Runs each kernel's blocks on the caller's threads.
+#include <mutex>
+
 #include "codegen/codegen.h"
+#include "codegen/host_loader.h"
 #include "runtime/binding.h"
 #include "runtime/compile.h"
 #include "runtime/device.h"
@@ -31,6 +34,8 @@ class HostLaunch final : public Launch {
       kernel.append_parameters(frame, parameters);
       const HostFunction function = code_[kernel.index].function;
       const auto& grid = kernel.grid;
+      std::once_flag failed;
+      std::optional<std::string> failure;
       caller.parallel_for(grid[0] * grid[1] * grid[2], [&](int64_t begin, int64_t end) {
         void* shared = scratch(program_.kernels[kernel.index].shared_bytes);
         for (int64_t block = begin; block < end; ++block) {
@@ -38,7 +43,9 @@ class HostLaunch final : public Launch {
           function(parameters.data(), static_cast<int32_t>(block % grid[0]), static_cast<int32_t>(row % grid[1]),
                    static_cast<int32_t>(row / grid[1]), shared);
         }
+        if (auto reason = codegen::take_host_failure()) std::call_once(failed, [&] { failure = std::move(reason); });
       });
+      if (failure) fail("in kernel {}: {}", program_.kernels[kernel.index].name, *failure);
     }
   }
 

@@ -1,5 +1,6 @@
 // Barriers of waves, blocks and clusters, and signals between blocks.
 #include <cstring>
+#include <limits>
 #include <utility>
 
 #include "sim/cluster.h"
@@ -43,6 +44,22 @@ void Cluster::cluster_barrier(Wave& wave, const Call& call) {
   require_whole_wave(wave, name_of(call.opcode));
   cluster_barrier_.expected = int64_t{launch_.kernel.threads} * launch_.kernel.cluster;
   if (arrive(wave, cluster_barrier_, integer(wave, call.inputs[0]) != 0)) publish_mbarrier_inits();
+}
+
+void Cluster::grid_barrier(Wave& wave) {
+  require_whole_wave(wave, name_of(Opcode::GridBarrier));
+  if (!launch_.kernel.cooperative) fault(wave, "a grid barrier needs a cooperative launch");
+  grid_barrier_.expected = std::numeric_limits<int64_t>::max();
+  arrive(wave, grid_barrier_, true);
+}
+
+void Cluster::pass_grid_barrier() {
+  const Barrier barrier = std::exchange(grid_barrier_, {});
+  for (Wave* wave : barrier.waiting) {
+    wave->clocks.acquire(wave->active, barrier.clock);
+    wave->at_barrier = false;
+    ++wave->next_step;
+  }
 }
 
 // Tells whether this arrival opened the barrier.

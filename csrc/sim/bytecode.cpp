@@ -17,6 +17,7 @@ constexpr int64_t kMaxLocalBytes = 512 << 10;
 // The integer type that a Word extends in the same way.
 Scalar storage_of(Scalar scalar) {
   if (!is_float(scalar)) return scalar;
+  if (is_float8(scalar)) return Scalar::U8;
   return scalar == Scalar::F64 ? Scalar::U64 : scalar == Scalar::F32 ? Scalar::U32 : Scalar::U16;
 }
 
@@ -314,6 +315,10 @@ class Assembler {
       move(*registers, values);
     } else {
       transfer(Action::Store, store.buffer, store.indices[0], store.mask, values);
+      if (!store.atomic) return;
+      Transfer& update = code_.transfers.back();
+      update.atomic = &*store.atomic;
+      if (update.atomic->previous) update.previous = locals_.at(update.atomic->previous.get()).first;
     }
   }
 
@@ -337,7 +342,12 @@ class Assembler {
     const Register step = state[2];
     emit({.action = Action::Push});
     const int head = here();
-    const int test = emit({.action = Action::Narrow, .a = compute(Op::Less, scalar, counter, state[1])});
+    Register goes_on = compute(Op::Less, scalar, counter, state[1]);
+    if (loop.condition.defined()) {
+      evaluated_.clear();
+      goes_on = compute(Op::And, Scalar::Bool, goes_on, scalar_value(loop.condition));
+    }
+    const int test = emit({.action = Action::Narrow, .a = goes_on});
     if (as_integer(loop.step).value_or(0) <= 0) {
       checked(step, variable("the loop's step", scalar, {1, bounds_of(scalar).max}), bounds_of(scalar));
     }

@@ -69,6 +69,8 @@ struct Transfer {
   Register offset = 0;
   Register mask = 0;
   Registers values;
+  const Atomic* atomic = nullptr;
+  Register previous = 0;  // for an atomic that gives it
 };
 
 struct Operand {

@@ -127,7 +127,10 @@ class Cluster {
  public:
   Cluster(Launch& launch, int64_t index);
 
-  void run();
+  // Until every wave has exited, which gives true, or has reached a grid barrier.
+  bool run();
+  void pass_grid_barrier();
+  [[noreturn]] void report_deadlock() const;
 
  private:
   // interpreter.cpp
@@ -139,13 +142,14 @@ class Cluster {
   void require_whole_wave(const Wave& wave, std::string_view what, bool every_lane = false) const;
   int peer_rank(const Wave& wave, const Operand& rank, int lane) const;
   std::string waiting_for(const Wave& wave) const;
-  [[noreturn]] void report_deadlock() const;
+  void write_message(const Wave& wave, const Call& call) const;
 
   // memory.cpp
   Event event(const Wave& wave, Mask lanes, const BufferNode* buffer, bool writes) const;
   Event event(const Wave& wave, Mask lanes, const Call& call, const BufferNode* buffer, bool writes) const;
   void transfer(Wave& wave, const Transfer& transfer, bool stores);
   void transfer_local(Wave& wave, const Transfer& transfer, Mask lanes, bool stores);
+  void update_atomically(Wave& wave, const Transfer& transfer, int lane, uint8_t* memory);
   void load_peer(Wave& wave, const Call& call);
   int64_t shared_offset(const Wave& wave, const Operand& address, int lane) const;
   GlobalArray& global_array(const Wave& wave, const Operand& address, int lane) const;
@@ -167,6 +171,7 @@ class Cluster {
   void wave_barrier(Wave& wave);
   void block_barrier(Wave& wave, const Call& call);
   void cluster_barrier(Wave& wave, const Call& call);
+  void grid_barrier(Wave& wave);
   bool arrive(Wave& wave, Barrier& barrier, bool orders_memory);
   void signal(Wave& wave, const Call& call);
   bool await_signal(Wave& wave, const Call& call);
@@ -194,6 +199,7 @@ class Cluster {
 
   // matrices.cpp
   void shuffle(Wave& wave, const Call& call);
+  void ballot(Wave& wave, const Call& call);
   void move_matrices(Wave& wave, const Call& call);
   void multiply(Wave& wave, const Call& call);
   void join_warpgroup(Wave& wave, const Call& call, std::array<Word, 3> operands = {});
@@ -238,6 +244,8 @@ class Cluster {
   std::vector<ThreadBlock> blocks_;
   std::vector<Wave> waves_;
   Barrier cluster_barrier_;
+  Barrier grid_barrier_;
+  std::map<const uint8_t*, SignalRecord> releases_;  // by atomics on shared memory
 };
 
 }  // namespace tile::sim

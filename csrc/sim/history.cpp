@@ -20,16 +20,20 @@ void Line::add_write(const Event& write) {
 }
 
 void Line::add_read(const Event& read, FunctionRef<bool(const Event&)> precedes) {
+  has_atomics |= read.is_atomic;
   // A wave runs until it blocks, so reads by its other lanes are the newest.
   for (Event& other : std::views::reverse(reads)) {
     if (other.agent != read.agent || other.time != read.time || other.cluster != read.cluster) break;
-    if (other.bytes == read.bytes && other.stmt == read.stmt && other.opcode == read.opcode) {
+    if (other.bytes == read.bytes && other.stmt == read.stmt && other.opcode == read.opcode &&
+        other.is_atomic == read.is_atomic) {
       other.lanes |= read.lanes;
       return;
     }
   }
   if (reads.size() == reads.capacity()) {
-    std::erase_if(reads, [&](const Event& other) { return (other.bytes & ~read.bytes) == 0 && precedes(other); });
+    std::erase_if(reads, [&](const Event& other) {
+      return (other.bytes & ~read.bytes) == 0 && other.is_atomic == read.is_atomic && precedes(other);
+    });
     reads.reserve(2 * reads.size() + 2);
   }
   reads.push_back(read);

@@ -13,8 +13,9 @@ constexpr int kLineBytes = 16;
 
 struct Line {
   std::vector<Event> writes;  // the last of each byte
-  std::vector<Event> reads;   // since then
+  std::vector<Event> reads;   // since then, and atomics: neither races with its like
   uint16_t written = 0;       // a bit for each byte
+  bool has_atomics = false;
 
   void add_write(const Event& write);
   // A read that `precedes` the new one may be forgotten: whatever races with it races with the new one too.

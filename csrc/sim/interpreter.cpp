@@ -1,5 +1,6 @@
 // Scheduling, control flow and arithmetic.
 #include <algorithm>
+#include <cstdio>
 
 #include "sim/cluster.h"
 
@@ -58,14 +59,16 @@ void Cluster::start(Wave& wave, int number) {
   write(wave, kElected)[threads - 1] = 1;
 }
 
-void Cluster::run() {
+bool Cluster::run() {
   for (bool progressed = true; progressed;) {
     progressed = false;
     for (Wave& wave : waves_) progressed |= advance(wave);
   }
+  if (grid_barrier_.waiting.size() == waves_.size()) return false;
   if (!std::ranges::all_of(waves_, [&](const Wave& wave) { return has_exited(wave); })) report_deadlock();
   check_warpgroups();
   check_exits();
+  return true;
 }
 
 // Runs a wave until it waits or exits, and tells whether it did anything.
@@ -95,8 +98,13 @@ bool Cluster::advance(Wave& wave) {
       case Action::WriteRegisters:
         for (int i = 0; i < step.b; ++i) use_register(wave, step.a + i, step.action == Action::WriteRegisters);
         break;
-      case Action::Load:
-      case Action::Store: transfer(wave, code_.transfers[step.index], step.action == Action::Store); break;
+      case Action::Load: transfer(wave, code_.transfers[step.index], false); break;
+      case Action::Store:
+        transfer(wave, code_.transfers[step.index], true);
+        if (code_.transfers[step.index].previous == 0) break;
+        // The wave may be polling for another's update.
+        wave.next_step = next;
+        return true;
       case Action::Call: {
         const Mask satisfied = wave.satisfied;
         if (!call(wave, code_.calls[step.index])) return progressed || wave.satisfied != satisfied;
@@ -153,13 +161,13 @@ bool Cluster::call(Wave& wave, const Call& call) {
     case Opcode::Barrier: block_barrier(wave, call); break;
     case Opcode::WaveBarrier: wave_barrier(wave); break;
     case Opcode::ClusterBarrier: cluster_barrier(wave, call); break;
+    case Opcode::Shuffle:
     case Opcode::ShuffleXor: shuffle(wave, call); break;
     case Opcode::LoadPeer: load_peer(wave, call); break;
-    case Opcode::GridBarrier:
-    case Opcode::Shuffle:
-    case Opcode::Ballot:
+    case Opcode::GridBarrier: grid_barrier(wave); break;
+    case Opcode::Ballot: ballot(wave, call); break;
     case Opcode::Print:
-    case Opcode::Abort: fault(wave, "{} cannot be simulated yet", name_of(call.opcode));
+    case Opcode::Abort: write_message(wave, call); break;
     case Opcode::Mma: multiply(wave, call); break;
     case Opcode::LoadMatrix:
     case Opcode::StoreMatrix: move_matrices(wave, call); break;
@@ -227,6 +235,24 @@ bool Cluster::call(Wave& wave, const Call& call) {
   return true;
 }
 
+void Cluster::write_message(const Wave& wave, const Call& call) const {
+  const std::vector<std::string>& text = statement(wave)->as<Instruction>()->text;
+  for (const int lane : LanesOf{wave.active}) {
+    std::string line = text[0];
+    for (size_t i = 0; i < call.inputs.size(); ++i) {
+      const Scalar scalar = call.inputs[i].scalar;
+      const Word word = read(wave, call.inputs[i].registers[0])[lane];
+      line += is_float(scalar)    ? format("{:g}", to_real(scalar, word))
+              : is_signed(scalar) ? format("{}", static_cast<int64_t>(word))
+                                  : format("{}", word);
+      line += text[i + 1];
+    }
+    if (call.opcode == Opcode::Abort) fault(wave, "{}, in {}", line, who(wave, lane_bit(lane)));
+    std::puts(line.c_str());
+  }
+  std::fflush(stdout);
+}
+
 void Cluster::require_whole_wave(const Wave& wave, std::string_view what, bool every_lane) const {
   if (wave.active == (every_lane ? first_lanes(lanes_) : wave.clocks.all)) return;
   fault(wave, "divergent collective: {} needs a whole wave of {} lanes, and is reached by only {}", what,
@@ -243,6 +269,7 @@ int Cluster::peer_rank(const Wave& wave, const Operand& rank, int lane) const {
 
 std::string Cluster::waiting_for(const Wave& wave) const {
   const Call& call = code_.calls[code_.steps[wave.next_step].index];
+  if (call.opcode == Opcode::GridBarrier) return "the grid barrier";
   const ThreadBlock& block = blocks_[wave.rank];
   const int lane = first_lane(wave.active & ~wave.satisfied);
   const int64_t first = integer(wave, call.inputs[0], lane);

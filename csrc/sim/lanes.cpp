@@ -54,10 +54,14 @@ void compute_real(Op op, int lanes, Word* out, const Word* a, const Word* b, con
     case Op::Add: return binary([](Real x, Real y) { return x + y; });
     case Op::Sub: return binary([](Real x, Real y) { return x - y; });
     case Op::Mul: return binary([](Real x, Real y) { return x * y; });
+    case Op::FastDiv:
     case Op::Div: return binary([](Real x, Real y) { return x / y; });
     case Op::Min: return binary([](Real x, Real y) { return std::isnan(x) || y < x ? y : x; });
     case Op::Max: return binary([](Real x, Real y) { return std::isnan(x) || y > x ? y : x; });
     case Op::Pow: return binary([](Real x, Real y) { return std::pow(x, y); });
+    case Op::Atan2: return binary([](Real x, Real y) { return std::atan2(x, y); });
+    case Op::Fmod: return binary([](Real x, Real y) { return std::fmod(x, y); });
+    case Op::CopySign: return binary([](Real x, Real y) { return std::copysign(x, y); });
     case Op::Equal: return binary([](Real x, Real y) { return x == y; });
     case Op::NotEqual: return binary([](Real x, Real y) { return x != y; });
     case Op::Less: return binary([](Real x, Real y) { return x < y; });
@@ -74,12 +78,25 @@ void compute_real(Op op, int lanes, Word* out, const Word* a, const Word* b, con
     case Op::Exp2: return library(std::exp2);
     case Op::Expm1: return library(std::expm1);
     case Op::Log: return library(std::log);
+    case Op::FastLog2:
     case Op::Log2: return library(std::log2);
     case Op::Log1p: return library(std::log1p);
     case Op::Sin: return library(std::sin);
     case Op::Cos: return library(std::cos);
     case Op::Tanh: return library(std::tanh);
     case Op::Erf: return library(std::erf);
+    case Op::Tan: return library(std::tan);
+    case Op::Asin: return library(std::asin);
+    case Op::Acos: return library(std::acos);
+    case Op::Atan: return library(std::atan);
+    case Op::Sinh: return library(std::sinh);
+    case Op::Cosh: return library(std::cosh);
+    case Op::Asinh: return library(std::asinh);
+    case Op::Acosh: return library(std::acosh);
+    case Op::Atanh: return library(std::atanh);
+    case Op::Log10: return library(std::log10);
+    case Op::Erfc: return library(std::erfc);
+    case Op::Exp10: return library([](double x) { return std::pow(10.0, x); });
     case Op::FastExp2: return library([](double x) { return x < -126 ? 0 : std::exp2(x); });
     case Op::Fma:
       for (int i = 0; i < lanes; ++i) {
@@ -136,7 +153,8 @@ double to_real(Scalar scalar, Word word) {
     case Scalar::F16: return half_to_real(word);
     case Scalar::BF16: return unpack<float>(word << 16);
     case Scalar::F32: return unpack<float>(word);
-    default: return unpack<double>(word);
+    case Scalar::F64: return unpack<double>(word);
+    default: return float8_value(scalar, word);
   }
 }
 
@@ -145,7 +163,8 @@ Word from_real(Scalar scalar, double value) {
     case Scalar::F16: return half_from_real(value);
     case Scalar::BF16: return std::isnan(value) ? 0x7FFF : pack(static_cast<float>(round_to(scalar, value))) >> 16;
     case Scalar::F32: return pack(static_cast<float>(value));
-    default: return pack(value);
+    case Scalar::F64: return pack(value);
+    default: return float8_bits(scalar, static_cast<float>(value));
   }
 }
 
@@ -166,7 +185,7 @@ void compute(Op op, Scalar scalar, int lanes, Word* out, const Word* a, const Wo
   } else {
     if (scalar == Scalar::I32 && compute_index<int32_t>(op, lanes, out, a, b)) return;
     if (scalar == Scalar::I64 && compute_index<int64_t>(op, lanes, out, a, b)) return;
-    ensure(!is_float(scalar), "arithmetic on 16-bit floats goes through f32");
+    ensure(!is_float(scalar), "arithmetic on narrow floats goes through f32");
     for (int i = 0; i < lanes; ++i) {
       out[i] = evaluate(op, scalar, static_cast<int64_t>(a[i]), static_cast<int64_t>(b[i]));
     }

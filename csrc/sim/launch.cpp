@@ -12,6 +12,7 @@ namespace {
 
 constexpr int64_t kWorkspaceAlignment = 256;
 constexpr int64_t kMaxGridHeight = 65535;
+constexpr int64_t kMostThreadsPerUnit = 2048;
 
 }  // namespace
 
@@ -93,6 +94,15 @@ void Launch::check_limits() const {
   if (kernel.shared_bytes > target.shared_bytes_per_block) {
     fault({}, "a block needs {} bytes of shared memory, and {} has {}", kernel.shared_bytes, target.name,
           target.shared_bytes_per_block);
+  }
+  // Registers may allow fewer still.
+  const int64_t resident =
+      target.units * std::min<int64_t>(kMostThreadsPerUnit / kernel.threads,
+                                       target.shared_bytes_per_unit /
+                                           std::max<int64_t>(kernel.shared_bytes + target.shared_bytes_reserved, 1));
+  if (kernel.cooperative && clusters() * kernel.cluster > resident) {
+    fault({}, "a grid barrier needs all {} blocks running at once, and {} holds at most {}",
+          clusters() * kernel.cluster, target.name, resident);
   }
   walk(kernel.body, [&](const Stmt& stmt) {
     const auto* instruction = stmt.as<Instruction>();

@@ -80,7 +80,8 @@ class Launch {
   std::array<int64_t, 3> grid = {};
   std::vector<EncodedMap> maps;
   Bytecode code;
-  std::map<int64_t, SignalRecord> signals;  // by address
+  std::map<int64_t, SignalRecord> signals;          // by address
+  std::map<const uint8_t*, SignalRecord> releases;  // by atomics on global memory
 
  private:
   [[noreturn]] void report(Location where, const std::string& message) const;

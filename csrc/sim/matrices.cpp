@@ -10,12 +10,15 @@ namespace tile::sim {
 namespace {
 
 constexpr int kWarpgroupWaves = 4;
-constexpr int kWaveRows = 16;        // of a warpgroup product
-constexpr int kWarpgroupDepth = 16;  // its K, for 16-bit operands
+constexpr int kWaveRows = 16;    // of a warpgroup product
+constexpr int kDepthBytes = 32;  // its K
 constexpr int kChunkBytes = 16;
 constexpr int kMostRegisters = 256;
 
-using Chunk = std::array<uint16_t, kChunkBytes / 2>;
+// Exact for every type that products take and give.
+double number_in(Scalar scalar, Word word) {
+  return is_float(scalar) ? to_real(scalar, word) : static_cast<double>(wrap_to(scalar, static_cast<int64_t>(word)));
+}
 
 // The fields of a wgmma matrix descriptor, in bytes.
 struct Descriptor {
@@ -29,7 +32,7 @@ struct Descriptor {
 
   static int64_t field(Word bits, int first) { return static_cast<int64_t>(bits >> first & 0x3FFF) << 4; }
 
-  // Of the 16-bit element at an index along M or N and one along K.
+  // Of the two bytes at an index along M or N and one along K.
   int64_t address(int64_t mn, int64_t k, bool mn_major) const {
     if (swizzle == 0) {
       const int64_t in_block = mn_major ? k % 8 * 16 + mn % 8 * 2 : mn % 8 * 16 + k % 8 * 2;
@@ -66,7 +69,7 @@ struct Cluster::Matrix {
     for (int i = 0; i < std::ssize(operand.registers); ++i) {
       const Word* words = cluster.read(wave, operand.registers[i]);
       for (int lane = 0; lane < cluster.lanes_; ++lane)
-        (*this)[formula(lane, i)] = to_real(operand.scalar, words[lane]);
+        (*this)[formula(lane, i)] = number_in(operand.scalar, words[lane]);
     }
   }
 
@@ -74,9 +77,16 @@ struct Cluster::Matrix {
     for (int i = 0; i < std::ssize(operand.registers); ++i) {
       Word* words = cluster.write(wave, operand.registers[i]);
       for (int lane = 0; lane < cluster.lanes_; ++lane) {
-        words[lane] = from_real(operand.scalar, (*this)[formula(lane, i)]);
+        const double sum = (*this)[formula(lane, i)];
+        words[lane] = is_float(operand.scalar) ? from_real(operand.scalar, sum)
+                                               : wrap_to(operand.scalar, static_cast<int64_t>(sum));
       }
     }
+  }
+
+  // NVIDIA's products ignore the low 13 bits of an f32.
+  void truncate_to_tf32() {
+    for (double& value : values) value = to_real(Scalar::F32, from_real(Scalar::F32, value) & ~Word{0x1FFF});
   }
 
   // Products of narrower operands are exact in a double; those of doubles are fused.
@@ -102,13 +112,23 @@ struct Cluster::Matrix {
 
 void Cluster::shuffle(Wave& wave, const Call& call) {
   require_whole_wave(wave, name_of(call.opcode));
-  const int64_t distance = integer(wave, call.inputs[1]);
+  const bool is_xor = call.opcode == Opcode::ShuffleXor;
+  const int64_t distance = is_xor ? integer(wave, call.inputs[1]) : 0;
   if (distance < 0 || distance >= lanes_) fault(wave, "a shuffle by {} leaves a wave of {} lanes", distance, lanes_);
   std::array<Word, kMaxLanes> values = {};
   values.fill(poison(call.inputs[0].scalar));
   std::copy_n(read(wave, call.inputs[0].registers[0]), wave.threads.size(), values.begin());
   Word* out = write(wave, call.outputs[0].registers[0]);
-  for (const int lane : LanesOf{wave.active}) out[lane] = values[lane ^ distance];
+  for (const int lane : LanesOf{wave.active}) {
+    out[lane] = values[is_xor ? lane ^ distance : integer(wave, call.inputs[1], lane) & (lanes_ - 1)];
+  }
+}
+
+void Cluster::ballot(Wave& wave, const Call& call) {
+  require_whole_wave(wave, name_of(call.opcode));
+  Mask votes = 0;
+  for (const int lane : LanesOf{wave.active}) votes |= integer(wave, call.inputs[0], lane) != 0 ? lane_bit(lane) : 0;
+  std::fill_n(write(wave, call.outputs[0].registers[0]), lanes_, votes);
 }
 
 // Lane 8m + r gives the address of row r of the m-th 8x8 matrix. Lane l holds elements 2 * (l % 4) and the next of row
@@ -154,12 +174,12 @@ void Cluster::multiply(Wave& wave, const Call& call) {
   const Operand& a = call.inputs[3];
   const Operand& b = call.inputs[4];
   const Operand& c = call.outputs[0];
-  const std::optional<MmaFormulas> formulas = mma_formulas(launch_.target.vendor, a.scalar, m, n, k);
+  const std::optional<MmaFormulas> formulas = mma_formulas(launch_.target.vendor, a.scalar, c.scalar, m, n, k);
   const auto type = [](const Operand& operand) {
     return Type(operand.scalar, static_cast<int>(operand.registers.size()));
   };
   if (!formulas || type(a) != Type(a.scalar, m * k / lanes_) || type(b) != Type(a.scalar, k * n / lanes_) ||
-      type(c) != Type(formulas->accumulator, m * n / lanes_)) {
+      type(c) != Type(c.scalar, m * n / lanes_)) {
     fault(wave, "{} has no {}x{}x{} product of {} and {} into {}", launch_.target.name, m, n, k, to_string(type(a)),
           to_string(type(b)), to_string(type(c)));
   }
@@ -169,6 +189,10 @@ void Cluster::multiply(Wave& wave, const Call& call) {
   left.gather(*this, wave, a, formulas->a);
   right.gather(*this, wave, b, formulas->b);
   sums.gather(*this, wave, c, formulas->c);
+  if (a.scalar == Scalar::F32 && launch_.target.vendor == Vendor::Nvidia) {
+    left.truncate_to_tf32();
+    right.truncate_to_tf32();
+  }
   sums.add_product(left, right, a.scalar);
   sums.scatter(*this, wave, c, formulas->c);
 }
@@ -210,11 +234,13 @@ void Cluster::multiply_in_warpgroup(Wave& wave, const Call& call) {
   const Operand& c = call.outputs[0];
   const int n = 2 * static_cast<int>(c.registers.size());
   const bool a_in_registers = a.scalar != Scalar::U64;
-  if ((element != Scalar::F16 && element != Scalar::BF16) || c.scalar != Scalar::F32 || n % 8 != 0 || n > 256) {
+  const int depth = kDepthBytes / byte_size(element);
+  if (!nvidia_multiplies(element, c.scalar) || n % (is_integer(element) && n > 32 ? 16 : 8) != 0 || n > 256) {
     fault(wave, "there is no warpgroup product of {} into {} columns of {}", name_of(element), n, name_of(c.scalar));
   }
-  if (a_in_registers && (a.scalar != element || a.registers.size() != 8 || a_mn_major)) {
-    fault(wave, "a warpgroup product takes a from registers as 8 elements of {}, K-major", name_of(element));
+  if (a_in_registers && (a.scalar != element || std::ssize(a.registers) != depth / 2 || a_mn_major)) {
+    fault(wave, "a warpgroup product takes a from registers as {} elements of {}, K-major", depth / 2,
+          name_of(element));
   }
   const auto uniform = [&](const Operand& operand) {
     const Word* words = read(wave, operand.registers[0]);
@@ -228,18 +254,22 @@ void Cluster::multiply_in_warpgroup(Wave& wave, const Call& call) {
   join_warpgroup(wave, call, {a_in_registers ? 0 : uniform(a), uniform(b), uniform(accumulate)});
 
   for (const Register number : c.registers) claim_register(wave, number, true);
-  Matrix left(kWaveRows, kWarpgroupDepth);
+  Matrix left(kWaveRows, depth);
   if (a_in_registers) {
     for (const Register number : a.registers) {
       if (number >= kFirstLocal && number < code_.end_of_locals) claim_register(wave, number, false);
     }
-    left.gather(*this, wave, a, warpgroup_a);
+    left.gather(*this, wave, a, warpgroup_a(element));
   } else {
     left = read_through_descriptor(wave, call, a, a_mn_major, wave.index % kWarpgroupWaves * kWaveRows, kWaveRows);
   }
-  const Matrix right = read_through_descriptor(wave, call, b, integer(wave, call.inputs[5]) != 0, 0, n).transposed();
+  Matrix right = read_through_descriptor(wave, call, b, integer(wave, call.inputs[5]) != 0, 0, n).transposed();
   Matrix sums(kWaveRows, n);
   if (integer(wave, accumulate) != 0) sums.gather(*this, wave, c, warpgroup_c);
+  if (element == Scalar::F32) {
+    left.truncate_to_tf32();
+    right.truncate_to_tf32();
+  }
   sums.add_product(left, right, element);
   sums.scatter(*this, wave, c, warpgroup_c);
 }
@@ -257,16 +287,20 @@ Cluster::Matrix Cluster::read_through_descriptor(Wave& wave, const Call& call, c
   enqueue(now, wave.products);
   oblige(wave.rank, now);
 
-  Matrix matrix(count, kWarpgroupDepth);
-  Chunk chunk = {};
-  const int run = chunk.size();
+  const Scalar element = call.inputs[0].scalar;
+  const int size = byte_size(element);
+  if (mn_major && size != 2) fault(wave, "a warpgroup product takes {} only K-major", name_of(element));
+  Matrix matrix(count, kDepthBytes / size);
+  const int run = kChunkBytes / size;
   for (int mn = 0; mn < count; mn += mn_major ? run : 1) {
-    for (int k = 0; k < kWarpgroupDepth; k += mn_major ? 1 : run) {
-      const int64_t offset = fields.address(first + mn, k, mn_major) - kSharedBase;
+    for (int k = 0; k < matrix.columns; k += mn_major ? 1 : run) {
+      const int64_t offset = fields.address(first + mn, k * size / 2, mn_major) - kSharedBase;
       const SharedRange range = {wave.rank, offset, kChunkBytes, descriptor.buffer_bytes};
-      std::memcpy(chunk.data(), access(wave, now, range, kChunkBytes), kChunkBytes);
+      const uint8_t* bytes = access(wave, now, range, kChunkBytes);
       for (int i = 0; i < run; ++i) {
-        matrix[mn_major ? Position{mn + i, k} : Position{mn, k + i}] = to_real(call.inputs[0].scalar, chunk[i]);
+        Word word = 0;
+        for (int byte = 0; byte < size; ++byte) word |= Word{*bytes++} << 8 * byte;
+        matrix[mn_major ? Position{mn + i, k} : Position{mn, k + i}] = number_in(element, word);
       }
     }
   }

@@ -57,10 +57,13 @@ void Cluster::transfer(Wave& wave, const Transfer& transfer, bool stores) {
   const int alignment = std::min(bytes & -bytes, launch_.target.vector_bytes);
   GlobalArray* array = buffer->scope == Scope::Global ? &launch_.array(buffer) : nullptr;
   std::vector<uint8_t> value(stores ? bytes : 0);
-  const uint8_t* stored = stores ? value.data() : nullptr;
+  const uint8_t* stored = stores && transfer.atomic == nullptr ? value.data() : nullptr;
   Event now = event(wave, 0, buffer, stores);
+  now.is_atomic = transfer.atomic != nullptr;
+  now.may_find_undefined = now.is_atomic && transfer.atomic->combine == Op::And;
   for (const int lane : LanesOf{lanes}) {
     now.lanes = lane_bit(lane);
+    now.time = wave.clocks.time;
     // Clamped, so that a wild index cannot wrap round into the buffer.
     constexpr int64_t kFar = int64_t{1} << 59;
     const int64_t offset = std::clamp(static_cast<int64_t>(read(wave, transfer.offset)[lane]), -kFar, kFar) * size;
@@ -70,6 +73,10 @@ void Cluster::transfer(Wave& wave, const Transfer& transfer, bool stores) {
     uint8_t* memory = array != nullptr ? access(wave, now, *array, offset, bytes, alignment, stored)
                                        : access(wave, now, {wave.rank, buffer->address + offset, bytes, transfer.bytes},
                                                 alignment, stored);
+    if (now.is_atomic) {
+      update_atomically(wave, transfer, lane, memory);
+      continue;
+    }
     if (stores) {
       std::memcpy(memory, stored, bytes);
       continue;
@@ -78,6 +85,34 @@ void Cluster::transfer(Wave& wave, const Transfer& transfer, bool stores) {
       write(wave, out)[lane] = decode(buffer->scalar, size, memory);
       memory += size;
     }
+  }
+  if (transfer.previous == 0) return;
+  for (const int lane : LanesOf{wave.active & ~lanes}) write(wave, transfer.previous)[lane] = 0;
+}
+
+void Cluster::update_atomically(Wave& wave, const Transfer& transfer, int lane, uint8_t* memory) {
+  const Atomic& atomic = *transfer.atomic;
+  if (atomic.order != MemoryOrder::Relaxed) {
+    SignalRecord& record = (transfer.buffer->scope == Scope::Global ? launch_.releases : releases_)
+                               .try_emplace(memory, SignalRecord{index_})
+                               .first->second;
+    if (record.cluster != index_) record = {index_, record.clock.exported(record.cluster)};
+    if (atomic.order != MemoryOrder::Release) wave.clocks.acquire(lane_bit(lane), record.clock);
+    if (atomic.order != MemoryOrder::Acquire) ordering_.release(wave.clocks, lane_bit(lane), record.clock);
+  }
+  const Scalar scalar = transfer.buffer->scalar;
+  const Scalar wide = is_narrow_float(scalar) ? Scalar::F32 : scalar;
+  const int size = byte_size(scalar);
+  for (const Register value : transfer.values) {
+    const Word old = decode(scalar, size, memory);
+    std::array<Word, 2> words = {old, read(wave, value)[lane]};
+    if (wide != scalar) convert(scalar, wide, 2, words.data(), words.data());
+    Word result = 0;
+    compute(atomic.combine, wide, 1, &result, &words.front(), &words.back(), nullptr);
+    if (wide != scalar) convert(wide, scalar, 1, &result, &result);
+    std::memcpy(memory, &result, size);
+    memory += size;
+    if (transfer.previous != 0) write(wave, transfer.previous)[lane] = old;
   }
 }
 
@@ -192,16 +227,25 @@ void Cluster::record(const Wave& wave, Event event, History& history, int64_t of
       // Threads that run one statement and store one value need no order.
       if (common == 0 || (repeats_value && write.stmt == event.stmt)) continue;
       if (const Mask lanes = unordered(write)) report_race(wave, event, write, lanes, first_of(common));
-      if (!event.writes) check_source(wave, event, write, first_of(common));
+      if (!event.writes || (event.is_atomic && !event.may_find_undefined))
+        check_source(wave, event, write, first_of(common));
     }
-    if (event.writes) {
-      for (const Event& read : line.reads) {
-        const unsigned common = read.bytes & event.bytes;
-        if (common == 0) continue;
-        if (const Mask lanes = unordered(read)) report_race(wave, event, read, lanes, first_of(common));
+    const bool overwrites = event.writes && !event.is_atomic;
+    if (event.writes || line.has_atomics) {
+      for (const Event& other : line.reads) {
+        const unsigned common = other.bytes & event.bytes;
+        if (common == 0 || (!overwrites && other.is_atomic == event.is_atomic)) continue;
+        if (const Mask lanes = unordered(other)) report_race(wave, event, other, lanes, first_of(common));
       }
+    }
+    if (overwrites) {
       line.add_write(event);
       continue;
+    }
+    if (event.may_find_undefined) {
+      // The bytes now belong to this buffer, whichever had them before.
+      for (Event& write : line.writes) write.bytes &= write.buffer == event.buffer ? 0xFFFF : ~event.bytes;
+      line.written |= event.bytes;
     }
     if (const unsigned missing = event.bytes & ~line.written; starts_undefined && missing != 0) {
       fault(wave, "unwritten memory: {} reaches byte {} of {}, and no write to it is ordered before", describe(event),
@@ -254,7 +298,10 @@ void Cluster::report_race(const Wave& wave, const Event& now, Event earlier, Mas
 }
 
 std::string Cluster::describe(const Event& event) const {
-  return format("the {}{} by {}", event.writes ? "write" : "read",
+  return format("the {}{} by {}",
+                event.is_atomic ? "atomic update"
+                : event.writes  ? "write"
+                                : "read",
                 event.opcode ? format(" ({})", name_of(*event.opcode)) : "",
                 launch_.thread_names(event.cluster, event.wave, event.lanes));
 }

@@ -19,17 +19,19 @@ using OperandFormula = Position (*)(int lane, int index);
 
 // a is M x K, b is K x N and c is M x N.
 struct MmaFormulas {
-  Scalar accumulator = Scalar::F32;
   OperandFormula a = nullptr;
   OperandFormula b = nullptr;
   OperandFormula c = nullptr;
 };
 
 // mma.sync or MFMA, if the vendor has it in this shape.
-std::optional<MmaFormulas> mma_formulas(Vendor vendor, Scalar operand, int m, int n, int k);
+std::optional<MmaFormulas> mma_formulas(Vendor vendor, Scalar operand, Scalar accumulator, int m, int n, int k);
+
+// Whether NVIDIA's products of 32 bytes of K take these types.
+bool nvidia_multiplies(Scalar operand, Scalar accumulator);
 
 // Of the 16 rows that one wave has in a warpgroup product.
-Position warpgroup_a(int lane, int index);
+OperandFormula warpgroup_a(Scalar operand);
 Position warpgroup_c(int lane, int index);
 
 }  // namespace tile::sim

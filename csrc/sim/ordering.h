@@ -32,6 +32,8 @@ struct Event {
   std::optional<Opcode> opcode;  // absent for Load and Store
   uint8_t swizzle = 0;           // of a bulk load or a descriptor, in bytes
   bool writes = false;
+  bool is_atomic = false;
+  bool may_find_undefined = false;  // an atomic that only clears bits
 
   bool is_asynchronous() const { return agent != wave; }
 };

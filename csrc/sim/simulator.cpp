@@ -1,6 +1,7 @@
 #include "sim/simulator.h"
 
 #include <atomic>
+#include <deque>
 
 #include "ir/verifier.h"
 #include "sim/cluster.h"
@@ -49,6 +50,22 @@ std::vector<sim::GlobalArray> bind_buffers(const Program& program, const sim::Sc
   return arrays;
 }
 
+// All clusters run to each grid barrier in turn. To global memory, that is like the end of one launch.
+void run_cooperatively(sim::Launch& launch) {
+  std::deque<sim::Cluster> clusters;
+  for (int64_t index = 0; index < launch.clusters(); ++index) clusters.emplace_back(launch, index);
+  while (true) {
+    std::vector<sim::Cluster*> waiting;
+    for (sim::Cluster& cluster : clusters) {
+      if (!cluster.run()) waiting.push_back(&cluster);
+    }
+    if (waiting.empty()) return;
+    if (waiting.size() != clusters.size()) waiting.front()->report_deadlock();
+    for (sim::GlobalArray& array : launch.arrays) array.history.forget_accesses();
+    for (sim::Cluster& cluster : clusters) cluster.pass_grid_barrier();
+  }
+}
+
 }  // namespace
 
 void simulate(const Program& lowered, const Target& target, const std::vector<int64_t>& scalars,
@@ -63,7 +80,11 @@ void simulate(const Program& lowered, const Target& target, const std::vector<in
   std::vector<sim::GlobalArray> arrays = bind_buffers(lowered, values, tensors);
   for (const Kernel& kernel : lowered.kernels) {
     sim::Launch launch(kernel, target, values, arrays);
-    for (int64_t index = 0; index < launch.clusters(); ++index) sim::Cluster(launch, index).run();
+    if (kernel.cooperative) {
+      run_cooperatively(launch);
+    } else {
+      for (int64_t index = 0; index < launch.clusters(); ++index) sim::Cluster(launch, index).run();
+    }
   }
 }
 

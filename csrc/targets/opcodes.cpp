@@ -9,6 +9,8 @@ bool offers(const Target& target, Opcode opcode) {
     case Opcode::ClusterBarrier:
     case Opcode::LoadPeer:
     case Opcode::MbarrierArrivePeer: return target.max_cluster > 1;
+    case Opcode::GridBarrier:
+    case Opcode::Print: return target.vendor == Vendor::Nvidia;
     case Opcode::LoadMatrix: return target.load_matrix;
     case Opcode::StoreMatrix: return target.store_matrix;
     case Opcode::CopyAsync:

@@ -15,11 +15,16 @@ constexpr Axis R = Axis::Register;
 constexpr Axis T = Axis::Thread;
 constexpr int64_t KiB = 1024;
 
-MatrixInstruction mma_sync_16_bit(Scalar operand) {
-  return {operand, Scalar::F32,
-          Layout({16, 16}, {{R, 2, 1, 1}, {R, 2, 0, 8}, {R, 2, 1, 8}, {T, 4, 1, 2}, {T, 8, 0, 1}}),
-          Layout({16, 8}, {{R, 2, 0, 1}, {R, 2, 0, 8}, {T, 4, 0, 2}, {T, 8, 1, 1}}),
-          Layout({16, 8}, {{R, 2, 1, 1}, {R, 2, 0, 8}, {T, 4, 1, 2}, {T, 8, 0, 1}})};
+// K is 32 bytes, and each register holds a run along it.
+MatrixInstruction mma_sync(Scalar operand, Scalar accumulator = Scalar::F32) {
+  const int64_t run = 4 / byte_size(operand);
+  return {operand,
+          accumulator,
+          Layout({16, 8 * run}, {{R, run, 1, 1}, {R, 2, 0, 8}, {R, 2, 1, 4 * run}, {T, 4, 1, run}, {T, 8, 0, 1}}),
+          Layout({8 * run, 8}, {{R, run, 0, 1}, {R, 2, 0, 4 * run}, {T, 4, 0, run}, {T, 8, 1, 1}}),
+          Layout({16, 8}, {{R, 2, 1, 1}, {R, 2, 0, 8}, {T, 4, 1, 2}, {T, 8, 0, 1}}),
+          0,
+          operand == Scalar::F32};
 }
 
 MatrixInstruction mma_sync_f64() {
@@ -28,8 +33,12 @@ MatrixInstruction mma_sync_f64() {
 }
 
 // Four waves of mma.sync's layouts, one under another.
-MatrixInstruction wgmma(Scalar operand) {
-  MatrixInstruction instruction = mma_sync_16_bit(operand);
+MatrixInstruction wgmma(MatrixInstruction instruction) {
+  // Integer products grow along N by 16.
+  if (is_integer(instruction.operand)) {
+    instruction.b = instruction.b.repeated(R, 2, 1);
+    instruction.c = instruction.c.repeated(R, 2, 1);
+  }
   instruction.a = instruction.a.repeated(T, 4, 0);
   instruction.c = instruction.c.repeated(T, 4, 0);
   instruction.widest_n = 256;
@@ -75,14 +84,36 @@ Target nvidia(const Chip& chip) {
                 .max_registers_per_thread = 255,
                 .async_copy = true,
                 .load_matrix = true};
+  const int generation = std::stoi(target.name.substr(3));
+  target.float8_conversions = generation >= 89;
+  target.wide_atomics = generation >= 90;
+  std::vector<MatrixInstruction> by_wave = {mma_sync(Scalar::F16),
+                                            mma_sync(Scalar::BF16),
+                                            mma_sync(Scalar::F16, Scalar::F16),
+                                            mma_sync(Scalar::F32),
+                                            mma_sync(Scalar::I8, Scalar::I32),
+                                            mma_sync(Scalar::U8, Scalar::I32)};
+  if (generation >= 89) by_wave.insert(by_wave.end(), {mma_sync(Scalar::E4M3), mma_sync(Scalar::E5M2)});
   if (chip.name == "sm_90a") {
     target.max_cluster = 8;
     target.bulk_copy = target.store_matrix = target.movable_registers = target.dependent_launch = true;
-    target.matrix_instructions = {wgmma(Scalar::F16), wgmma(Scalar::BF16)};
+    std::ranges::transform(by_wave, std::back_inserter(target.matrix_instructions), wgmma);
   }
-  target.matrix_instructions.insert(target.matrix_instructions.end(),
-                                    {mma_sync_16_bit(Scalar::F16), mma_sync_16_bit(Scalar::BF16), mma_sync_f64()});
+  by_wave.push_back(mma_sync_f64());
+  std::ranges::move(by_wave, std::back_inserter(target.matrix_instructions));
   return target;
+}
+
+std::vector<MatrixInstruction> mfma_instructions(std::string_view chip) {
+  std::vector<MatrixInstruction> all = {
+      mfma_16x16(Scalar::F16, Scalar::F32, 16), mfma_16x16(Scalar::BF16, Scalar::F32, 16),
+      mfma_16x16(Scalar::F32, Scalar::F32, 4), mfma_16x16(Scalar::F64, Scalar::F64, 4),
+      mfma_16x16(Scalar::I8, Scalar::I32, chip == "gfx90a" ? 16 : 32)};
+  if (chip != "gfx90a") {
+    all.push_back(mfma_16x16(chip == "gfx942" ? Scalar::E4M3FNUZ : Scalar::E4M3, Scalar::F32, 32));
+    all.push_back(mfma_16x16(chip == "gfx942" ? Scalar::E5M2FNUZ : Scalar::E5M2, Scalar::F32, 32));
+  }
+  return all;
 }
 
 Target amd(const Chip& chip) {
@@ -95,8 +126,7 @@ Target amd(const Chip& chip) {
           .shared_bytes_per_unit = chip.shared_kib_per_unit * KiB,
           .registers_per_unit = 131072,
           .max_registers_per_thread = 512,
-          .matrix_instructions = {mfma_16x16(Scalar::F16, Scalar::F32, 16), mfma_16x16(Scalar::BF16, Scalar::F32, 16),
-                                  mfma_16x16(Scalar::F32, Scalar::F32, 4), mfma_16x16(Scalar::F64, Scalar::F64, 4)}};
+          .matrix_instructions = mfma_instructions(chip.name)};
 }
 
 }  // namespace

@@ -10,6 +10,7 @@
 #include "codegen/codegen.h"
 #include "codegen/ptx_assembler.h"
 #include "ir/builder.h"
+#include "ir/operations.h"
 #include "ir/text.h"
 
 namespace tile {
@@ -38,6 +39,7 @@ Kernel kernel_around(const std::string& body, const std::string& header = "") {
       shared bars: u64[2] address 16384
       local h: f16[16]
       local c: f32[8]
+      local votes: u64[1]
       local d: f64[4]
       pass pointers [x, y, z, flags]
       pass scalars [n, token]
@@ -90,6 +92,9 @@ constexpr Use kUses[] = {
     {kAll, "shuffle_xor(c[1], 1) -> c[0]"},
     {kAll, "shuffle_xor(h[2], 16) -> h[1]"},
     {kAll, "shuffle_xor(d[1], 4) -> d[0]"},
+    {kNvidia, "grid_barrier()"},
+    {kAll, "shuffle(d[1], n) -> d[0]"},
+    {kAll, "ballot(thread_index() < n) -> votes[0]"},
     {kAmd, "shuffle_xor(c[2], 32) -> c[3]"},
     {kHopper, "load_peer(&tile[n], 1) -> h[3]"},
     {kHopper, "load_peer(&tile[n], n) -> d[3]"},
@@ -146,8 +151,10 @@ TEST(GpuCodegen, TheTableHasEveryOpcode) {
     const std::string_view text = use.text;
     opcodes.insert(opcode_named(text.substr(0, text.find('('))));
   }
+  // These call the driver, which takes a stack and serialises products. tests/test_ir_control.py assembles them.
+  opcodes.insert({Opcode::Print, Opcode::Abort});
   EXPECT_FALSE(opcodes.contains(std::nullopt));
-  EXPECT_EQ(opcodes.size(), static_cast<size_t>(Opcode::AwaitSignal) + 1 - 5);  // five are not lowered yet
+  EXPECT_EQ(opcodes.size(), static_cast<size_t>(Opcode::AwaitSignal) + 1);
 }
 
 TEST(GpuCodegen, EveryInstructionAssemblesForTheNvidiaChipsThatHaveIt) {
@@ -209,30 +216,28 @@ Kernel with_every_operation(Scalar scalar, int lanes, FunctionRef<bool(Op)> is_w
   const auto keep = [&](const Expr& value) {
     builder.append(Stmt{Store{memory, {at(row++)}, cast(scalar, value), mask}});
   };
-  for (auto op = Op::Add; op <= Op::FastExp2; op = static_cast<Op>(static_cast<int>(op) + 1)) {
-    const bool is_binary = op <= Op::LessEqual || op == Op::Pow;
-    if (op == Op::PopCount || op == Op::LeadingZeros || (op > Op::Erf && op < Op::Fma && op != Op::Pow)) continue;
-    if (is_wanted(op)) keep(apply(op, Exprs(in.begin(), in.begin() + (op == Op::Fma ? 3 : is_binary ? 2 : 1))));
+  for (auto op = Op::Add; op <= Op::FastDiv; op = static_cast<Op>(static_cast<int>(op) + 1)) {
+    if (is_wanted(op)) keep(apply(op, Exprs(in.begin(), in.begin() + static_cast<int>(arity(op)))));
   }
   for (auto to = Scalar::Bool; to <= Scalar::F64; to = static_cast<Scalar>(static_cast<int>(to) + 1)) {
-    if (!is_float8(to)) keep(cast(to, in[1]));
+    keep(cast(to, in[1]));
   }
   return {.name = "operations", .threads = 32, .body = builder.finish(), .pointers = {memory}, .scalars = {n}};
 }
 
 TEST(GpuCodegen, EveryOperationAssemblesWithItsMathInlined) {
   for (auto scalar = Scalar::Bool; scalar <= Scalar::F64; scalar = static_cast<Scalar>(static_cast<int>(scalar) + 1)) {
-    if (is_float8(scalar)) continue;
     SCOPED_TRACE(name_of(scalar));
     const auto exists = [&](Op op) {
       if (scalar == Scalar::Bool) return op == Op::And || op == Op::Or || op == Op::Xor || op == Op::Not;
-      if (is_integer(scalar)) return op <= Op::LessEqual;
-      if (op == Op::FastExp2) return scalar == Scalar::F32;
-      return op <= Op::Div || op == Op::Min || op == Op::Max || (op >= Op::Equal && op != Op::Not);
+      if (is_integer(scalar)) return op <= Op::LessEqual || op == Op::PopCount || op == Op::LeadingZeros;
+      if (op >= Op::FastExp2) return scalar == Scalar::F32;
+      return op <= Op::Div || op == Op::Min || op == Op::Max || (op >= Op::Equal && op < Op::Not) || op >= Op::Neg;
     };
     const auto is_native_on_amd = [&](Op op) {
-      const bool is_exp_or_log = op == Op::Exp || op == Op::Exp2 || op == Op::Log || op == Op::Log2;
-      return exists(op) && (op <= Op::Rsqrt || op >= Op::Fma || (is_exp_or_log && scalar != Scalar::F64));
+      const bool is_exp_or_log =
+          op == Op::Exp || op == Op::Exp2 || op == Op::Log || op == Op::Log2 || op == Op::Exp10 || op == Op::Log10;
+      return exists(op) && (op <= Op::Rsqrt || op >= Op::CopySign || (is_exp_or_log && scalar != Scalar::F64));
     };
     const int lanes = byte_size(scalar) == 8 ? 1 : 2;
     const Binary binary = compile(with_every_operation(scalar, lanes, exists), "sm_80");

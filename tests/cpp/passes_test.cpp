@@ -536,9 +536,8 @@ TEST(SettleOrigins, ACopyMayOverwriteItsOwnOrigin) {
   expect_right(kReverse.with("x[128 +: 128] -> s[128 +: 128]", "x[i32(s[0]) + 5 +: 256] -> s"));
 }
 
-TEST(LowerTiles, RefusesAStoreToAFragmentOutsideALoop) {
-  EXPECT_THAT([] { lowered(kMove.with("copy f -> y", "f[3] = x[0]"), "sm_80"); },
-              refuses(kMove.line("copy f") + ": f is spread over threads"));
+TEST(ReplicateFragments, AScalarStatementMayWriteAFragment) {
+  expect_right(kMove.with("copy f -> y", "f[3] = f16(f32(f[3]) + f32(x[0]))\ncopy f -> y"), {1000});
 }
 
 const Source kTwoProducts = {R"(

@@ -182,6 +182,7 @@ void for_each_place(const Layout& layout, FunctionRef<void(int64_t, Position)> e
 TEST(SimulatorResults, OperandsInTheTargetsLayoutsMultiplyCorrectly) {
   for (const char* chip : {"sm_80", "gfx942"}) {
     for (const MatrixInstruction& mma : gpu_target(chip).matrix_instructions) {
+      if (mma.operand == Scalar::U8) continue;  // the values are signed
       Simulation simulation(format(R"(
         tensor a: i32[512]
         tensor b: i32[512]
@@ -305,8 +306,10 @@ TEST(SimulatorResults, MfmaOperandsAgreeWithAmdsTables) {
   if (!std::filesystem::exists(tables)) GTEST_SKIP() << "no tables in " << tables;
   for (const MatrixInstruction& mma : gpu_target("gfx942").matrix_instructions) {
     const int bytes = byte_size(mma.operand);
-    const std::string name = format("mfma_16x16x{}_{}.csv", mma.k(), bytes == 2 ? "b16" : name_of(mma.operand));
-    const auto formulas = sim::mma_formulas(Vendor::Amd, mma.operand, 16, 16, static_cast<int>(mma.k()));
+    const std::string name = format("mfma_16x16x{}_{}.csv", mma.k(),
+                                    bytes <= 2 ? format("b{}", 8 * bytes) : std::string(name_of(mma.operand)));
+    const auto formulas =
+        sim::mma_formulas(Vendor::Amd, mma.operand, mma.accumulator, 16, 16, static_cast<int>(mma.k()));
     ASSERT_TRUE(formulas.has_value()) << name;
     std::ifstream table(tables / name);
     std::string line;

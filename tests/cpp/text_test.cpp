@@ -22,7 +22,7 @@ scalar pitch: i64 in 0..1000000
 scalar alpha: f32
 scalar seed: i32 data
 nonce token: i64 data
-tensor a: f16[m, 64] strides [pitch, 1'i64] align 2
+tensor a: f16[m, 64] strides [pitch, 1'i64] align 2 outside -inf'f16
 tensor c: f32[m, 64] strides [64'i64, 1'i64]
 workspace flags: i64[(m + 63) / 64] strides [1'i64]
 
@@ -42,7 +42,7 @@ kernel "tiles \x22quoted\x22\x0a" grid [m / 64 * 2, 3] threads 256 cluster 2 blo
     role threads 128 {
       for k = 0 to m step 64 pipelined stages 3 {
         copy a[k +: 64, 0 +: 64] -> tile[1, 0 +: 64, 0 +: 64] async
-        gemm tile[0, 0 +: 64, 0 +: 64], tile[1, 0 +: 64, 0 +: 64] -> sum transpose_a transpose_b accumulate 0 < k async instruction 2
+        gemm tile[0, 0 +: 64, 0 +: 64], tile[1, 0 +: 64, 0 +: 64] -> sum transpose_a transpose_b accumulate 0 < k async tf32 instruction 2
         gemm_wait pending 1
       }
       gemm_wait on sum
@@ -72,6 +72,21 @@ kernel "threads" grid [1] threads 64 shared_bytes 8192 overlaps_predecessor {
   } else {
     barrier(0, 64)
   }
+}
+
+kernel "scalars" grid [1] threads 32 cooperative {
+  local old: i32[1]
+  shared bytes: e4m3[64]
+  shared words: i32[16] views bytes
+  for i = 0 to 4 while old[0] < 9 {
+    words[i] = pop_count(seed) atomic max release previous old
+    if i == 2 {
+      break
+    } else {
+      continue
+    }
+  }
+  print(bytes[0], 0.5'e5m2) text "a \x22", " and ", ""
 }
 )";
 
