@@ -105,7 +105,7 @@ def test_shuffle_and_ballot(device):
       y[t, 2] = i64(votes[0])"""
     y = torch.empty(128, 3, dtype=torch.int64)
     if is_host(device):
-        with pytest.raises(RuntimeError, match="uses thread_index, but on .* a block is a single thread"):
+        with pytest.raises(RuntimeError, match=r"uses thread_index, but on .* a block is a single thread"):
             run(body, device, x=x, y=y)
         return
     waves = x.view(-1, 64 if simulated_chip() == "gfx942" else 32)

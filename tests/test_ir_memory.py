@@ -44,6 +44,14 @@ def test_old_values_are_all_different(device, order):
     assert y.flatten().sort().values.tolist() == list(range(600))
 
 
+def test_every_thread_makes_an_atomic_outside_parallel_loops(device):
+    if is_host(device):
+        with pytest.raises(RuntimeError, match="uses an atomic that each of 128 threads makes"):
+            run("y[0] = 1.0 atomic add", device, y=torch.zeros(1))
+    else:
+        assert run("y[0] = 1.0 atomic add", device, grid=2, y=torch.zeros(1)).item() == 256
+
+
 def test_replicas_add_once(device):
     x = integers(8, 256)
     body = """
@@ -187,19 +195,24 @@ def test_scalar_statements_update_a_fragment(device, length):
 
 
 SCALED_ROWS = """
-  fragment scale: f32[1]
+  fragment scale: f32[4]
   fragment f: f32[1024]
-  scale[0] = 0.0
+  for i = 0 to 4 { scale[i] = 0.0 }
   for row = 0 to 3 {
-    scale[0] = scale[0] + x[row, 0]
+    for i = 0 to 2 {
+      for j = 0 to 2 {
+        let at = 2 * i + j
+        scale[at] = scale[at] + x[row, at]
+      }
+    }
     copy x[row, 0 +: 1024] -> f
-    parallel (i) over [1024] { y[row, i] = f[i] * scale[0] }
+    parallel (i) over [1024] { y[row, i] = f[i] * scale[i % 4] }
   }"""
 
 
 def test_a_small_fragment_that_scalar_statements_write(device):
     x = integers(3, 1024)
-    assert_equal(run(SCALED_ROWS, device, x=x, y=torch.empty(3, 1024)), x * x[:, :1].cumsum(0))
+    assert_equal(run(SCALED_ROWS, device, x=x, y=torch.empty(3, 1024)), x * x[:, :4].cumsum(0).repeat(1, 256))
 
 
 def test_a_small_fragment_stays_in_registers():

@@ -51,8 +51,9 @@ def test_float8_in_tiles_and_arithmetic(device):
     assert_equal(run(body, device, x=x, y=torch.empty(32, 64)), halves - halves.amax(1, keepdim=True))
 
 
+UNARY = ["tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "atanh", "erfc"]
 FUNCTIONS = {
-    **{f"{name}(a)": getattr(torch, name) for name in ["tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "atanh", "erfc"]},
+    **{f"{name}(a)": getattr(torch, name) for name in UNARY},
     "acosh(abs(b))": lambda a, b: b.abs().acosh(),
     "atan2(a, b)": torch.atan2,
     "fmod(b, a)": lambda a, b: b.fmod(a),

@@ -53,6 +53,8 @@ void guard_bounds(Kernel& kernel, const Target& target);
 void flatten_indices(Kernel& kernel, const Target& target);
 // Vectorized loops become operations on vectors, with the widest accesses that are provably legal.
 void vectorize(Kernel& kernel, const Target& target);
+// Short loops whose counter picks elements of a local buffer are written out, so that those can be registers.
+void unroll_loops(Kernel& kernel, const Target& target);
 // Stores that may be deferred, and merely move a vector from global memory, are asynchronous copies.
 void select_async_copies(Kernel& kernel, const Target& target);
 // No unused variable, empty loop, or branch or mask that is known.

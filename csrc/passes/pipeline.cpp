@@ -37,6 +37,7 @@ constexpr auto kPipeline = std::to_array<Pass>({
     {"guard-bounds", guard_bounds, Blocks::Any},
     {"flatten-indices", flatten_indices, Blocks::Any},
     {"vectorize", vectorize, Blocks::Any},
+    {"unroll-loops", unroll_loops, Blocks::Threaded},
     {"select-async-copies", select_async_copies, Blocks::Threaded},
     {"remove-dead-code", remove_dead_code, Blocks::Any},
     {"collect-parameters", collect_parameters, Blocks::Any},

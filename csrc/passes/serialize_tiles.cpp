@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <unordered_set>
 #include <utility>
 
 #include "ir/dependence.h"
@@ -26,7 +27,15 @@ void refuse_gpu_features(const Kernel& kernel, const Target& target) {
             kernel.name, feature, target.name);
   };
   if (kernel.cluster != 1) refuse({}, format("clusters of {} blocks", kernel.cluster));
+  std::unordered_set<const Stmt*> once_per_point;
   walk(kernel.body, [&](const Stmt& stmt) {
+    if (stmt.as<Parallel>() != nullptr) walk(stmt, [&](const Stmt& inner) { once_per_point.insert(&inner); });
+    if (const auto* store = stmt.as<Store>();
+        store != nullptr && store->atomic && kernel.threads > 1 && !once_per_point.contains(&stmt)) {
+      const auto& [combine, order, previous] = *store->atomic;
+      if (combine == Op::Add || combine == Op::Xor || previous)
+        refuse(stmt.where, format("an atomic that each of {} threads makes", kernel.threads));
+    }
     if (const auto* instruction = stmt.as<Instruction>(); instruction != nullptr && instruction->text.empty()) {
       refuse(stmt.where, format("the instruction {}", name_of(instruction->opcode)));
     }
