@@ -2,10 +2,15 @@
 
 import argparse
 import copy
+import os
 import statistics
 import sys
 import time
 from collections.abc import Callable
+
+# Otherwise two of PyTorch's threads may share a core and wait on each other for whole time slices, which spoils both
+# CPU timings. OpenMP reads this as it loads.
+os.environ.setdefault("OMP_PROC_BIND", "true")
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
