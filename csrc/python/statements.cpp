@@ -11,9 +11,11 @@
 #include "ir/builder.h"
 #include "ir/compose.h"
 #include "ir/syntax.h"
+#include "ir/team_work.h"
 #include "ir/text.h"
 #include "ir/verifier.h"
 #include "ir/walk.h"
+#include "ir/widen_fragments.h"
 #include "python/bindings.h"
 #include "python/ir_handles.h"
 
@@ -139,6 +141,8 @@ void bind_program(nb::module_& module) {
   nb::class_<Kernel>(module, "Kernel")
       .def("__init__", [](Kernel* self, std::string name, const std::array<Expr, 3>& grid, int threads, Builder& body) {
         new (self) Kernel{.name = std::move(name), .grid = grid, .threads = threads, .body = body.finish()};
+        share_team_work(*self);
+        widen_fragments(*self);
       });
   nb::class_<Program>(module, "Program")
       .def("__init__",

@@ -27,6 +27,7 @@ from torch_tile.language.atomics import (
 from torch_tile.language.copies import clear, copy, fill, im2col, transpose
 from torch_tile.language.debugging import device_assert, print
 from torch_tile.language.dtypes import NAMES as _DTYPE_NAMES
+from torch_tile.language.dtypes import PAIR_TYPES as _PAIR_TYPES
 from torch_tile.language.dtypes import DType
 from torch_tile.language.errors import TraceError, UnsupportedError
 from torch_tile.language.functions import macro, prim_func
@@ -64,8 +65,10 @@ from torch_tile.language.memory import (
     reshape,
     view,
 )
+from torch_tile.language.pairs import abs2, add2, fma2, max2, min2, mul2, sub2
 from torch_tile.language.products import GemmWarpPolicy, dp4a, gemm, wait_wgmma
 from torch_tile.language.program import PrimFunc
+from torch_tile.language.random import rng_init, rng_rand, rng_rand_float
 from torch_tile.language.reductions import (
     all_of,
     alloc_reducer,
@@ -205,9 +208,11 @@ from torch_tile.language.warps import (
     warp_reduce_max,
     warp_reduce_min,
     warp_reduce_sum,
+    ws,
 )
 
 globals().update({name: DType(name) for name in _DTYPE_NAMES})
+float16x2, bfloat16x2, float32x2 = _PAIR_TYPES
 
 # Other spellings.
 dtype, Buffer, PrimExpr, symbolic, inline = DType, Tensor, Value, dynamic, macro

@@ -50,6 +50,11 @@ class Buffer:
         """Whether the IR's tile operations mean the same on `storage`."""
         return not self.dtype.is_encoded and self.safe_value is None and self.placement is None
 
+    @property
+    def data(self) -> Buffer:
+        """For `T.Tensor(shape, dtype, buffer.data)`, which is a view."""
+        return self
+
     def scope(self) -> str:
         return {"shared": "shared.dyn", "fragment": "local.fragment"}.get(self.space, self.space)
 

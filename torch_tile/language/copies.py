@@ -9,7 +9,7 @@ from torch_tile.language.dtypes import DType
 from torch_tile.language.errors import fail, here
 from torch_tile.language.loops import index_to_coordinates, points, serial_nest
 from torch_tile.language.trace import emit, in_parallel, snapshot, when
-from torch_tile.language.values import Value, as_condition, as_index, as_value, if_then_else, is_scalar, plain
+from torch_tile.language.values import Pair, Value, as_condition, as_index, as_value, if_then_else, is_scalar, plain
 
 _DISTANCE_FROM_REGISTERS = {"fragment": 0, "local": 0, "shared": 1, "global": 2}
 
@@ -138,6 +138,12 @@ def clear(buffer: Any) -> None:
 
 def assign_slice(destination: Slice, value: Any) -> None:
     """`a[i:j] = value`, which like any assignment is each thread's own unless a fragment takes part."""
+    if isinstance(value, Pair):
+        if not same_sizes(destination.spanned_extents, [2]):
+            fail(f"a pair is assigned to a slice of two elements, not to {destination}")
+        for lane, half in enumerate(value):
+            destination.buffer.store(destination.at([as_index(lane)]), half)
+        return
     if is_scalar(value):
         source, value = None, snapshot(as_value(value))
     else:

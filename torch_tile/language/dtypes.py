@@ -40,6 +40,8 @@ _ALIASES = {
     "float4_e2m1fn_x2": "float4_e2m1fn",
 }
 NAMES = (*_TYPES, *_ALIASES)
+# Values only: no buffer holds these.
+PAIR_TYPES = ("float16x2", "bfloat16x2", "float32x2")
 
 
 class DType(str):

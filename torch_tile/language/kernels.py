@@ -32,6 +32,7 @@ class Kernel:
             fail(f"a kernel needs at least one thread, not {threads}")
         self.blocks = [_block_variable(f"b{axis}", size) for axis, size in zip("xyz", self.grid, strict=True)]
         self.swizzle: tuple[int, str] | None = None
+        self.generator: Any = None  # from T.rng_init
         self.annotated: list[Buffer] = []
         self._exit = ExitStack()
 

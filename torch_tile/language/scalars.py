@@ -12,9 +12,20 @@ import torch
 
 from torch_tile import _C
 from torch_tile.language import encodings
-from torch_tile.language.dtypes import BOOL, FLOAT32, INT32, UINT8, DType
+from torch_tile.language.dtypes import BOOL, FLOAT32, INT32, PAIR_TYPES, UINT8, DType
 from torch_tile.language.errors import fail, here, unsupported
-from torch_tile.language.values import Value, apply, as_condition, as_value, binary, common_type, convert, is_scalar
+from torch_tile.language.trace import snapshot
+from torch_tile.language.values import (
+    Pair,
+    Value,
+    apply,
+    as_condition,
+    as_value,
+    binary,
+    common_type,
+    convert,
+    is_scalar,
+)
 from torch_tile.language.values import plain as _plain
 from torch_tile.language.values import select as _select
 
@@ -212,7 +223,7 @@ def clz(x: Any) -> Value:
 def infinity(dtype: Any) -> Value:
     dtype = DType(dtype)
     if dtype == "float8_e5m2":
-        return reinterpret(convert(0x7C, UINT8), dtype)
+        return _bits_as(convert(0x7C, UINT8), dtype)
     if not dtype.is_float or dtype.bits < 16:
         fail(f"{dtype} has no infinity. Use T.max_value")
     return convert(math.inf, dtype)
@@ -245,16 +256,27 @@ def Cast(dtype: Any, value: Any) -> Value:
     return DType(dtype)(value)
 
 
-def reinterpret(value: Any, dtype: Any) -> Value:
+def reinterpret(value: Any, dtype: Any) -> Any:
     """The same bits as another type of the same width."""
-    if not is_scalar(value):
+    if not is_scalar(value) and not isinstance(value, Pair):
         warnings.warn(f"{here().prefix}T.reinterpret takes the value first, then the dtype", stacklevel=2)
         value, dtype = dtype, value
-    bits, target = as_value(value), DType(dtype)
+    if isinstance(value, Pair):
+        width = value.low.dtype.bits
+        low, high = (_bits_as(half, DType(f"uint{width}")).astype(f"uint{2 * width}") for half in value)
+        value = low | high << width
+    if dtype not in PAIR_TYPES:
+        return _bits_as(as_value(value), DType(dtype))
+    half = DType(dtype.removesuffix("x2"))
+    word = _bits_as(snapshot(as_value(value)), DType(f"uint{2 * half.bits}"))
+    return Pair(*(_bits_as((word >> shift).astype(f"uint{half.bits}"), half) for shift in (0, half.bits)))
+
+
+def _bits_as(bits: Value, target: DType) -> Value:
     if bits.dtype.bits != builtins.max(target.bits, 8) or BOOL in (bits.dtype, target):
         fail(f"{bits.dtype} cannot be reinterpreted as {target}: their widths differ")
     if target.is_encoded:
-        return encodings.decode(reinterpret(bits, UINT8), target)
+        return encodings.decode(_bits_as(bits, UINT8), target)
     return Value(_C.bitcast(target.scalar, 1, bits))
 
 

@@ -10,6 +10,7 @@ from torch_tile import _C
 from torch_tile.language.buffers import Buffer, global_buffer
 from torch_tile.language.dtypes import DType
 from torch_tile.language.errors import fail, unsupported
+from torch_tile.language.memory import view
 from torch_tile.language.trace import current, take_name
 from torch_tile.language.values import Value, is_scalar
 
@@ -20,10 +21,24 @@ _LARGEST_SIZES = {"i32": 2**31 - 2**20, "i64": 2**48}
 class Tensor:
     """The annotation of a dense, row-major tensor."""
 
-    def __init__(self, shape: Any, dtype: Any = "float32", *, strides: Any = None, scope: str | None = None) -> None:
-        self.shape, self.dtype, self.strides = shape, DType(dtype), strides
+    shape: Any
+    dtype: DType
+    strides: Any
 
-    def __class_getitem__(cls, key: Any) -> Tensor:
+    def __new__(
+        cls, shape: Any, dtype: Any = "float32", data: Any = None, strides: Any = None, scope: Any = None
+    ) -> Any:
+        if dtype is ptr:
+            unsupported("tensors of pointers are not supported. Pass one tensor, and offsets into it")
+        if data is not None and strides is not None:
+            unsupported("a view of another buffer's data is dense, and takes no strides")
+        if data is not None:
+            return view(data, shape, dtype)
+        self = super().__new__(cls)
+        self.shape, self.dtype, self.strides = shape, DType(dtype), strides
+        return self
+
+    def __class_getitem__(cls, key: Any) -> Any:
         if not isinstance(key, tuple) or all(is_scalar(part) for part in key):
             return cls(key)
         return cls(*key)
@@ -32,8 +47,8 @@ class Tensor:
 class StridedTensor(Tensor):
     """The annotation of a tensor with strides, in elements."""
 
-    def __init__(self, shape: Any, strides: Any, dtype: Any = "float32") -> None:
-        super().__init__(shape, dtype, strides=strides)
+    def __new__(cls, shape: Any, strides: Any, dtype: Any = "float32") -> Any:
+        return super().__new__(cls, shape, dtype, strides=strides)
 
 
 class SharedBuffer(Tensor):

@@ -16,14 +16,14 @@ _REASONS = {
     "it is only for Blackwell, which is out of scope": (
         r"\w*tcgen05\w*|\w*tmem|clc_\w+|\w*blockscaled\w*|tma_load_2sm|tma_(gather|scatter)4\w*|(ld|st)g256"
     ),
-    "warps cannot be specialised by hand. T.Pipelined with T.copy does it where it helps": (
-        r"ws|ws_op|WS\w+|WarpSpecialize|annotate_ws_schedule|alloc_(cluster_)?barrier|m?barrier_\w+|tma_\w+"
+    "warps cannot signal each other by hand. T.Pipelined with T.copy specialises them where it helps": (
+        r"ws_op|WS\w+|WarpSpecialize|annotate_ws_schedule|alloc_(cluster_)?barrier|m?barrier_\w+|tma_\w+"
         r"|named_barrier_arrive|cp_async_barrier_noinc|async_copy|warpgroup_\w+|\w+_descriptor\w*|alloc_wgmma_desc"
     ),
     "clusters of blocks are not part of the language": r"ClusterKernel|cluster_\w+|copy_cluster|block_rank_in_cluster",
     "it is not implemented": (
-        r"rng_\w+|atomic_store|activemask|match_(any|all)_sync|nextafter|(ld|st)[gs](32|64|128)|make_tensor_from_addr"
-        r"|(add|sub|mul|fma|max|min|abs)2|\w+TileScheduler|meta_class|(u?int|b?float)\w+x\d+|__(ffs|fns)"
+        r"atomic_store|activemask|match_(any|all)_sync|nextafter|(ld|st)[gs](32|64|128)|make_tensor_from_addr"
+        r"|\w+TileScheduler|meta_class|(u?int|b?float)\w+x\d+|__(ffs|fns)"
     ),
 }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch_tile import _C
 from torch_tile.language.dtypes import BOOL, FLOAT32, INT32, INT64, OF_SCALAR, DType, promote
@@ -93,7 +93,11 @@ class Value(_C.Expr):
         return str(self)
 
 
-Scalar = Value | bool | int | float
+class Pair(NamedTuple):
+    """Two floats that one register would hold, as T.float16x2 and its like."""
+
+    low: Value
+    high: Value
 
 
 def is_scalar(thing: Any) -> bool:

@@ -1,7 +1,10 @@
 """Barriers, and exchanges among the lanes of a warp. A warp is 32 consecutive threads on every target."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch_tile.language.buffers import on_chip_buffer
@@ -45,6 +48,13 @@ def get_warp_idx(warp_size: int | None = None) -> Value:
 
 def get_warp_group_idx(warp_size: int | None = None, warps_per_group: int | None = None) -> Value:
     return get_warp_idx(warp_size) // (warps_per_group or 4)
+
+
+def ws(*groups: int) -> AbstractContextManager[None]:
+    """Limits its body to these groups of 128 threads."""
+    if not groups or not all(0 <= static(group, "a group") * 128 < _threads() for group in groups):
+        fail(f"T.ws takes groups of 128 threads, but {list(groups)} are not among this kernel's {_threads()} threads")
+    return when(functools.reduce(operator.or_, (get_warp_group_idx() == group for group in groups)))
 
 
 def shuffle_elect(thread_extent: int) -> Value:
