@@ -132,6 +132,18 @@ def test_fast_math_is_approximate_and_keeps_infinities(device):
         assert y[3] == 0
 
 
+def test_fast_math_covers_logarithms_and_division(device):
+    @T.prim_func
+    def ratio(x: T.Tensor((4,), "float32"), y: T.Tensor((4,), "float32")):
+        with T.Kernel(1):
+            for i in T.Parallel(4):
+                y[i] = (T.log(x[i]) + T.log2(x[i])) / x[i]
+
+    x = torch.tensor([0, 0.3, 7, 1e9], device=device)
+    y = torch_tile.compile(ratio, out_idx=-1, compile_flags="--use_fast_math")(x)
+    assert_close(y, (x.log() + x.log2()) / x)
+
+
 def test_par_compile_keeps_order_and_reports_failures():
     make, x = torch_tile.jit(scale, out_idx=-1, target="llvm"), torch.ones(4)
     kernels = make.par_compile([(4, 11), {"n": 4, "tile": "wide"}, {"n": 4, "factor": 12}], ignore_error=True)

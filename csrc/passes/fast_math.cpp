@@ -12,6 +12,9 @@ Expr approximated(const Expr& node) {
   switch (node->op) {
     case Op::Exp2: return apply(Op::FastExp2, node->args);
     case Op::Exp: return apply(Op::FastExp2, {node->args[0] * std::numbers::log2e});
+    case Op::Log2: return apply(Op::FastLog2, node->args);
+    case Op::Log: return apply(Op::FastLog2, node->args) * std::numbers::ln2;
+    case Op::Div: return apply(Op::FastDiv, node->args);
     default: return node;
   }
 }

@@ -4,7 +4,7 @@
 
 namespace tile {
 
-// Trades accuracy for speed in f32, for a user who asks for it. Infinities survive; denormal results may be flushed.
+// Trades accuracy for speed in f32, for a user who asks for it. Infinities survive; denormals may be taken for zero.
 void use_fast_math(Program& program);
 
 }  // namespace tile

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <random>
 
-#include "ir/builder.h"
+#include "ir/compose.h"
 
 namespace tile::testing {
 namespace {
@@ -238,6 +238,7 @@ class Generator {
         b_.store(total, {0}, value);
         b_.loop(0, 3, 1, [&](const Expr& i) {
           counters_.push_back(i);
+          if (chance(30)) jump_if(term(at, extents) < 0);
           b_.store(total, {0}, load(total, {0}) + term(at, extents));
           counters_.pop_back();
         });
@@ -247,10 +248,15 @@ class Generator {
       if (chance(30)) value = cast(Scalar::I32, value) % 7 - 3;
       Expr condition = true;
       if (updates && chance(30)) condition = at.empty() || chance(50) ? term(at, extents) < 1 : at[0] <= at.back() + 2;
-      b_.when(condition, [&] { b_.store(tile, indices, value); });
+      if (updates && chance(5)) b_.when(term(at, extents) < 0, [&] { b_.continue_loop(); });
+      const bool is_atomic = updates && tile->scope == Scope::Shared && chance(20);
+      b_.when(condition, [&] {
+        is_atomic ? b_.atomic(pick({Op::Add, Op::Max}), tile, indices, value) : b_.store(tile, indices, value);
+      });
       if (chance(10)) {
         const Region output = global_region(true, sum_, extents);
-        b_.store(output.buffer, output.indices(at), value);
+        chance(50) ? b_.atomic(Op::Add, output.buffer, output.indices(at), value)
+                   : b_.store(output.buffer, output.indices(at), value);
       }
     });
     busy_.pop_back();
@@ -328,6 +334,8 @@ class Generator {
     const Region to = global_region(true, chance(80) ? tile->scalar : sum_, source.extents);
     if (chance(85)) {
       b_.copy(source, to);
+    } else if (chance(50)) {
+      atomic_copy(b_, pick({Op::Add, Op::Add, Op::Min}), source, to);
     } else {
       b_.parallel(source.spanned_extents(), [&](const Exprs& at) {
         const Expr old = cast(sum_, load(to.buffer, to.indices(at)));
@@ -381,6 +389,27 @@ class Generator {
     if (tile) b_.store(tile, part_of(tile, {}).origin, 2);
   }
 
+  void update_fragment() {
+    const Buffer tile = known_tile([](const Buffer& each) { return each->scope == Scope::Fragment; }, 100);
+    if (!tile) return;
+    const Exprs indices = part_of(tile, {}).origin;
+    b_.store(tile, indices, load(tile, chance(50) ? indices : part_of(tile, {}).origin) + 1);
+  }
+
+  // From here on a tile goes by the name of a view, so that no statement uses two.
+  void reshape() {
+    const Buffer tile = known_tile([](const Buffer&) { return true; }, 100);
+    if (!tile) return;
+    const int64_t count = element_count(tile->constant_shape());
+    const int64_t last = std::gcd(count, extent());
+    const Exprs shape = chance(25) ? Exprs{count} : Exprs{count / last, last};
+    *std::ranges::find(tiles_, tile) = view_of(tile, "v", tile->scalar, shape);
+  }
+
+  void jump_if(const Expr& condition) {
+    b_.when(condition, [&] { chance(50) ? b_.break_loop() : b_.continue_loop(); });
+  }
+
   void loop() {
     if (chance(70)) {
       b_.fill(tiles_.emplace_back(blank(Scope::Fragment, sum_, shape(2))), 0);
@@ -407,6 +436,9 @@ class Generator {
   }
 
   void step() {
+    if (chance(5)) update_fragment();
+    if (chance(5)) reshape();
+    if (!counters_.empty() && busy_.empty() && chance(15)) jump_if(chance(50) ? uniform(2) > 1 : uniform_data(2) > 1);
     const int64_t kind = below(depth_ < 3 ? 20 : 15);
     if (kind < 5) return multiply();
     if (kind < 8) return reduce();

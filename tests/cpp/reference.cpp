@@ -114,6 +114,11 @@ class Interpreter {
 
   // Null outside a global buffer.
   double* place(const Buffer& buffer, const Shape& indices) {
+    if (buffer->base) {
+      ensure(buffer->scalar == buffer->base->scalar, "the reference takes only views that reshape");
+      const int64_t offset = Layout::row_major(buffer->constant_shape()).index(Axis::Offset, indices);
+      return place(buffer->base, Layout::row_major(buffer->base->constant_shape()).coordinates(Axis::Offset, offset));
+    }
     Array& array = arrays_[buffer.get()];
     if (array.values.empty()) {
       array.shape = buffer->constant_shape();
@@ -188,13 +193,15 @@ class Interpreter {
   }
 
   void run(const Block& block) {
-    for (const Stmt& stmt : block) std::visit([&](const auto& node) { execute(node); }, stmt.node);
+    for (const Stmt& stmt : block) {
+      if (jump_ == nullptr) std::visit([&](const auto& node) { execute(node); }, stmt.node);
+    }
   }
 
   void execute(const Let& let) { variables_[let.variable.get()] = value(let.value); }
   void execute(const If& branch) { run(value(branch.condition) != 0 ? branch.then : branch.otherwise); }
   static void execute(const GemmWait&) {}
-  static void execute(const Jump&) { internal_error("the reference takes no jumps"); }
+  void execute(const Jump& jump) { jump_ = &jump; }
   static void execute(const Instruction&) { internal_error("instructions have no plain meaning"); }
 
   void execute(const Roles& split) {
@@ -202,7 +209,12 @@ class Interpreter {
   }
 
   void execute(const Store& store) {
-    if (value(store.mask) != 0) write(store.buffer, integers(store.indices), value(store.value));
+    if (value(store.mask) == 0) return;
+    const Buffer& buffer = store.buffer;
+    const Shape indices = integers(store.indices);
+    const double fresh = value(store.value);
+    write(buffer, indices,
+          store.atomic ? combined(store.atomic->combine, buffer->scalar, read(buffer, indices), fresh) : fresh);
   }
 
   void execute(const For& loop) {
@@ -210,6 +222,7 @@ class Interpreter {
     for (int64_t i = range[0]; i < range[1]; i += range[2]) {
       variables_[loop.variable.get()] = static_cast<double>(i);
       run(loop.body);
+      if (const Jump* jump = std::exchange(jump_, nullptr); jump != nullptr && jump->leaves_loop) break;
     }
   }
 
@@ -217,6 +230,7 @@ class Interpreter {
     for_each_point(loop.extents, [&](const Shape& point) {
       for (size_t dim = 0; dim < point.size(); ++dim) variables_[loop.variables[dim].get()] = point[dim];
       run(loop.body);
+      jump_ = nullptr;
     });
   }
 
@@ -275,6 +289,7 @@ class Interpreter {
 
   const Call& call_;
   Shape block_;
+  const Jump* jump_ = nullptr;  // on its way to its loop
   std::unordered_map<const BufferNode*, Array> arrays_;
   std::unordered_map<const ExprNode*, double> variables_;
 };
