@@ -1,8 +1,10 @@
 """The autotuner, the profiler and the testing helpers. Time is a fake clock, which launches move."""
 
 import re
+import runpy
 import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -243,6 +245,11 @@ def test_nothing_is_tuned_while_a_graph_is_captured():
     assert add.compile(n=40).latency > 0
 
 
+def test_the_example(capsys):
+    runpy.run_path(str(Path(__file__).parent.parent / "examples" / "autotune.py"), run_name="__main__")
+    assert re.search(r"'tile_m': \d+.* takes [\d.]+ ms", capsys.readouterr().out)
+
+
 def test_do_bench_turns_budgets_into_counts(clock):
     durations = []
 
@@ -292,7 +299,7 @@ def test_the_profiler_takes_dynamic_sizes_by_name(clock):
 
 def test_supplied_values():
     def values(supply_type, dtype):
-        return get_tensor_supply(supply_type)(T.Tensor((4000,), dtype)).cpu()
+        return get_tensor_supply(supply_type)(T.Tensor((4000,), dtype))
 
     kinds = TensorSupplyType
     assert values(kinds.Integer, "int8").unique().tolist() == [-2, -1, 0, 1, 2]

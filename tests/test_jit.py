@@ -144,6 +144,33 @@ def test_fast_math_covers_logarithms_and_division(device):
     assert_close(y, (x.log() + x.log2()) / x)
 
 
+def test_ieee_division_ignores_fast_math(device):
+    @T.prim_func
+    def divide(x: T.Tensor((100,), "float32"), y: T.Tensor((2, 100), "float32")):
+        with T.Kernel(1):
+            for i in T.Parallel(100):
+                y[0, i], y[1, i] = T.ieee_fdiv(x[i], x[99 - i]), T.ieee_frcp(x[i])
+
+    x = torch.randn(100) * torch.logspace(-20, 38, 100) / 4
+    y = torch_tile.compile(divide, out_idx=-1, compile_flags="--use_fast_math")(x.to(device))
+    assert torch.equal(y.cpu(), torch.stack([x / x.flip(0), 1 / x]))
+
+
+def test_a_tensor_written_through_a_view_counts_as_written(device, fresh_dynamo):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def number(x: T.Tensor((n, 4), "int32")):
+        flat = T.reshape(x, (n * 4,))
+        with T.Kernel(n, threads=32) as b:
+            for i in T.Parallel(4):
+                flat[b * 4 + i] = b * 4 + i
+
+    kernel, memory = torch_tile.compile(number), torch.zeros(13, dtype=torch.int32, device=device)
+    torch.compile(lambda x: kernel(x), backend="aot_eager", fullgraph=True)(memory[1:].view(3, 4))
+    assert memory.tolist() == [0, *range(12)]
+
+
 def test_par_compile_keeps_order_and_reports_failures():
     make, x = torch_tile.jit(scale, out_idx=-1, target="llvm"), torch.ones(4)
     kernels = make.par_compile([(4, 11), {"n": 4, "tile": "wide"}, {"n": 4, "factor": 12}], ignore_error=True)
@@ -299,6 +326,8 @@ import tilelang, tilelang.testing, tilelang.language as T
 import torch_tile
 from tilelang.autotuner import *
 from tilelang.carver.arch import driver
+from tilelang.contrib import nvcc
+from tilelang.engine.callback import register_cuda_postproc_callback
 from tilelang.jit import JITKernel
 from tilelang.language.fp8 import determine_fp8_type
 from tilelang.layout import make_swizzled_layout
@@ -312,12 +341,15 @@ def test_one_package():
     assert tilelang is torch_tile and T is torch_tile.language and autotune is tilelang.autotune
     assert isinstance(tilelang.jit(__import__("jit_kernels").scale)(4), JITKernel)
     assert (tilelang.cdiv(7, 2), tilelang.math.next_power_of_2(5), tilelang.next_power_of_2(1)) == (4, 8, 1)
-    assert driver.get_num_sms() > 0
+    with tilelang.simulate("sm_90a", units=7):
+        assert (driver.get_num_sms(), nvcc.parse_compute_version(nvcc.get_target_compute_version())) == (7, (9, 0))
 
 
 def test_refusal():
     with pytest.raises(ImportError, match="torch_tile here, which has no tilelang.tvm"):
         from tilelang import tvm
+    with pytest.raises(NotImplementedError, match="generated C source"):
+        register_cuda_postproc_callback(print)
 
 
 @tilelang.testing.requires_cuda_compute_version_eq(1, 0)

@@ -59,7 +59,20 @@ _HOMES = {
     "cdiv": "math",
     "next_power_of_2": "math",
 }
-_MODULES = ("autotuner", "carver", "language", "layout", "math", "profiler", "testing", "tileop", "transform", "utils")
+_MODULES = (
+    "autotuner",
+    "carver",
+    "contrib",
+    "engine",
+    "language",
+    "layout",
+    "math",
+    "profiler",
+    "testing",
+    "tileop",
+    "transform",
+    "utils",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -22,7 +22,7 @@ Expr approximated(const Expr& node) {
 }  // namespace
 
 void use_fast_math(Program& program) {
-  for (Kernel& kernel : program.kernels) transform(kernel.body, &approximated);
+  for (Kernel& kernel : program.kernels) transform(kernel.body, [](const Expr& node) { return approximated(node); });
 }
 
 }  // namespace tile

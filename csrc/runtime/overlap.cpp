@@ -35,7 +35,8 @@ bool can_cover(const Steps& steps, Steps::const_iterator next, int64_t reach, in
   const int64_t rest = reach - stride * most;
   const int64_t fewest = ceil_div(std::max<int64_t>(distance - rest, 0), stride);
   for (int64_t count = std::min(most, distance / stride); count >= fewest; --count) {
-    if (++tries > kMostTries || can_cover(steps, std::next(next), rest, distance - count * stride, tries)) return true;
+    if (++tries > kMostTries) return true;
+    if (can_cover(steps, std::next(next), rest, distance - count * stride, tries)) return true;
   }
   return false;
 }

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 
 import torch
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from torch_tile import _C
 from torch_tile._jit.kernel import JITKernel

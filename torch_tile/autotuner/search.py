@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from torch_tile._jit import JITKernel
 from torch_tile._jit.compiling import Outcome, attempt, prepare_all

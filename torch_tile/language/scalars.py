@@ -200,8 +200,14 @@ def _ieee(function: Callable[..., Value], arity: int) -> Callable[..., Value]:
     return rounded
 
 
-ieee_add, ieee_sub, ieee_mul, ieee_fdiv = (_ieee(_real(op), 2) for op in ("add", "sub", "mul", "div"))
-ieee_fmaf, ieee_frcp, ieee_fsqrt = _ieee(fma, 3), _ieee(fast_rcp, 1), _ieee(sqrt, 1)
+def _exact_quotient(a: Value, b: Value) -> Value:
+    """Fast math leaves float64 alone, and rounding such a quotient again gives what rounding once would."""
+    return (a.astype("float64") / b.astype("float64")).astype(a.dtype)
+
+
+ieee_add, ieee_sub, ieee_mul = (_ieee(_real(op), 2) for op in ("add", "sub", "mul"))
+ieee_fdiv, ieee_frcp = _ieee(_exact_quotient, 2), _ieee(lambda x: _exact_quotient(convert(1, x.dtype), x), 1)
+ieee_fmaf, ieee_fsqrt = _ieee(fma, 3), _ieee(sqrt, 1)
 
 
 def ieee_frsqrt(x: Any) -> Value:

@@ -1,0 +1,3 @@
+from torch_tile.contrib import nvcc
+
+__all__ = ["nvcc"]

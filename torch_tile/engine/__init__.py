@@ -1,0 +1,3 @@
+from torch_tile.engine import callback
+
+__all__ = ["callback"]
