@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from ir_programs import TYPES, assert_equal, integers, is_host, program, run
+from ir_programs import TYPES, assert_equal, integers, is_host, program, run, simulated_chip
 
 import torch_tile
 from torch_tile import _testing
@@ -180,6 +180,30 @@ def test_product_of_views(device):
       gemm a_tiles[0, 0 +: 64, 0 +: 32], b_tiles[1, 0 +: 32, 0 +: 64] -> sums
       copy flat -> c"""
     assert_equal(run(body, device, a=a, b=b, c=torch.empty(4096)), (a.float() @ b.float()).flatten() + 1)
+
+
+GROUP_SUMS = """
+  shared a_tile: f16[64, 32]
+  shared b_tile: f16[32, 96]
+  fragment scores: f32[64, 96]
+  fragment groups: f32[64, 3, 32] views scores
+  fragment sums: f32[64, 3]
+  copy a -> a_tile
+  copy b -> b_tile
+  gemm a_tile, b_tile -> scores accumulate false
+  parallel (i, g, j) over [64, 3, 32] { groups[i, g, j] = max(groups[i, g, j], f32(g - j)) }
+  reduce add groups dim 2 -> sums
+  copy sums -> c"""
+
+
+def test_a_view_that_splits_an_accumulator_stays_in_registers(device):
+    a, b = integers(64, 32, dtype=torch.float16), integers(32, 96, dtype=torch.float16)
+    tensors = {"a": a, "b": b, "c": torch.empty(64, 3)}
+    groups = (a.float() @ b.float()).view(64, 3, 32).maximum(torch.arange(3.0)[:, None] - torch.arange(32))
+    assert_equal(run(GROUP_SUMS, device, **tensors), groups.sum(2))
+    if simulated_chip() in ("sm_90a", "sm_80"):
+        [binary] = _testing.assemble(program(GROUP_SUMS, tensors), simulated_chip())
+        assert "ld.shared" not in binary.assembly
 
 
 @pytest.mark.parametrize("length", [6, 500])

@@ -87,7 +87,8 @@ class Inference {
   struct Loop {
     Parallel* parallel;
     Team team;
-    std::vector<FragmentUse> uses;  // writes first
+    std::vector<FragmentUse> uses;   // writes first
+    std::vector<Access> other_uses;  // of fragments, with indices that are no box as they stand
     bool touches_global = false;
     bool spans_cluster = false;
   };
@@ -116,6 +117,8 @@ class Inference {
       if (!is_fragment(access.buffer)) continue;
       if (std::optional<BoxAccess> box = box_access(parallel, access.indices)) {
         loop.uses.insert(access.writes ? loop.uses.begin() : loop.uses.end(), {access.buffer, *std::move(box)});
+      } else {
+        loop.other_uses.push_back(access);
       }
     }
     return loop;
@@ -136,11 +139,21 @@ class Inference {
   // Gives the loop the layout of a fragment that it walks over.
   bool follow_fragment(const Loop& loop) {
     Parallel& parallel = *loop.parallel;
+    const auto follows = [&](const Buffer& fragment, const Layout& known, const BoxAccess& box) {
+      if (!box.spans(parallel) || fragment->spans_cluster != loop.spans_cluster) return false;
+      parallel.layout = known.select(box.inverse(parallel)).corner(parallel.extents);
+      return parallel.layout.has_value();
+    };
     for (const FragmentUse& use : loop.uses) {
       const std::optional<Layout> known = layout_of(use.fragment);
-      if (!known || !use.box.spans(parallel) || use.fragment->spans_cluster != loop.spans_cluster) continue;
-      parallel.layout = known->select(use.box.inverse(parallel)).corner(parallel.extents);
-      if (parallel.layout) return true;
+      if (known && follows(use.fragment, *known, use.box)) return true;
+    }
+    for (const Access& use : loop.other_uses) {
+      const std::optional<Layout> known = layout_of(use.buffer);
+      if (!known) continue;
+      const SplitAccess split = split_sums(parallel, *known, use.indices);
+      const std::optional<BoxAccess> box = box_access(parallel, split.indices);
+      if (box && follows(use.buffer, split.layout, *box)) return true;
     }
     return false;
   }

@@ -35,7 +35,49 @@ Affinity affinity(const Parallel& loop, const std::vector<Access>& touched, int 
   return result;
 }
 
+// Dimension `dim` counts runs of `width`, and a new last dimension counts within them. Nothing unless the digits part
+// there.
+std::optional<Layout> split_dimension(const Layout& layout, int dim, int64_t width) {
+  Shape shape = layout.shape();
+  if (shape[dim] % width != 0) return std::nullopt;
+  shape[dim] /= width;
+  shape.push_back(width);
+  std::vector<Digit> digits;
+  for (Digit digit : layout.digits()) {
+    if (digit.dim == dim && digit.stride < width) {
+      const int64_t low = std::min(digit.extent, width / digit.stride);
+      if (width % (digit.stride * low) != 0 || digit.extent % low != 0) return std::nullopt;
+      digits.push_back({digit.axis, low, layout.rank(), digit.stride});
+      digit = {digit.axis, digit.extent / low, dim, width};
+    }
+    if (digit.dim == dim) digit.stride /= width;
+    if (digit.extent > 1) digits.push_back(digit);
+  }
+  return Layout(shape, digits);
+}
+
 }  // namespace
+
+SplitAccess split_sums(const Parallel& loop, Layout layout, Exprs indices) {
+  const auto split_off = [&](int dim, const Expr& variable, int64_t extent) {
+    if (extent == 1 || indices[dim]->is_data || indices[dim]->type != variable->type || !uses(indices[dim], variable))
+      return false;
+    const Expr rest = indices[dim] - variable;
+    const auto drives_rest = [&](const Expr& other) { return uses(rest, other); };
+    if (drives_rest(variable) || !is_multiple(rest, extent) || std::ranges::none_of(loop.variables, drives_rest))
+      return false;
+    std::optional<Layout> finer = split_dimension(layout, dim, extent);
+    if (!finer) return false;
+    layout = *std::move(finer);
+    indices[dim] = rest / extent;
+    indices.push_back(variable);
+    return true;
+  };
+  for (int dim = 0; dim < layout.rank(); ++dim) {
+    for (size_t i = 0; i < loop.variables.size();) i = split_off(dim, loop.variables[i], loop.extents[i]) ? 0 : i + 1;
+  }
+  return {std::move(layout), std::move(indices)};
+}
 
 std::vector<int> BoxAccess::inverse(const Parallel& loop) const {
   std::vector<int> result(loop.extents.size(), Digit::kReplica);
@@ -86,7 +128,8 @@ std::optional<BoxAccess> box_access(const Parallel& loop, const Exprs& indices) 
 
 std::optional<std::vector<int64_t>> fragment_registers(const Parallel& loop, const Layout& loop_layout,
                                                        const Layout& fragment, const Exprs& indices) {
-  const std::optional<BoxAccess> box = box_access(loop, indices);
+  const SplitAccess split = split_sums(loop, fragment, indices);
+  const std::optional<BoxAccess> box = box_access(loop, split.indices);
   if (!box) return std::nullopt;
   Indexing indexing{box->dims, {}};
   for (const Expr& origin : box->origin) {
@@ -94,7 +137,7 @@ std::optional<std::vector<int64_t>> fragment_registers(const Parallel& loop, con
     if (!offset) return std::nullopt;
     indexing.offsets.push_back(*offset);
   }
-  return local_registers(loop_layout, fragment, indexing);
+  return local_registers(loop_layout, split.layout, indexing);
 }
 
 bool is_whole_in_each_thread(const Buffer& fragment) {

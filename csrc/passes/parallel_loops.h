@@ -24,6 +24,15 @@ struct BoxAccess {
 
 std::optional<BoxAccess> box_access(const Parallel& loop, const Exprs& indices);
 
+// An access to a tile, with each index such as 32 * i + j, where j counts to 32, made two indices of a tile of higher
+// rank. Every element keeps its register and thread.
+struct SplitAccess {
+  Layout layout;
+  Exprs indices;
+};
+
+SplitAccess split_sums(const Parallel& loop, Layout layout, Exprs indices);
+
 // For each register of the loop's layout, the register of the fragment that the indices name, if always in one thread.
 std::optional<std::vector<int64_t>> fragment_registers(const Parallel& loop, const Layout& loop_layout,
                                                        const Layout& fragment, const Exprs& indices);

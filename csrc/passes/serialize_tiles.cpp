@@ -169,7 +169,7 @@ class Serializer {
         if (const auto* store = inner.as<Store>(); store != nullptr && store->atomic) loop->kind = LoopKind::Serial;
       });
     });
-    rewrite(body, &expand_shared_atomic);
+    rewrite(body, [](Stmt& stmt, Block& out) { expand_shared_atomic(stmt, out); });
     storage_.redirect(body);
   }
 

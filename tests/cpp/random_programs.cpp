@@ -402,7 +402,14 @@ class Generator {
     if (!tile) return;
     const int64_t count = element_count(tile->constant_shape());
     const int64_t last = std::gcd(count, extent());
-    const Exprs shape = chance(25) ? Exprs{count} : Exprs{count / last, last};
+    Exprs shape = chance(25) ? Exprs{count} : Exprs{count / last, last};
+    if (tile->rank() > 0 && tile->rank() < 3 && chance(60)) {
+      const int64_t dim = below(tile->rank());
+      const int64_t run = std::gcd(tile->constant_shape()[dim], pick({2, 6, 8, 16, 32}));
+      shape = tile->shape;
+      shape[dim] = shape[dim] / run;
+      shape.insert(shape.begin() + dim + 1, run);
+    }
     *std::ranges::find(tiles_, tile) = view_of(tile, "v", tile->scalar, shape);
   }
 
