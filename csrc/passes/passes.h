@@ -19,6 +19,8 @@ void serialize_tiles(Kernel& kernel, const Target& target);
 void replicate_fragments(Kernel& kernel, const Target& target);
 // What no layout could serve, such as a scalar statement or a product's b, reads a shared copy of the fragment.
 void share_fragments(Kernel& kernel, const Target& target);
+// A loop over a large part of a fragment, chosen at run time, runs over all of the fragment and skips the rest.
+void align_loops(Kernel& kernel, const Target& target);
 // Every shared buffer has a layout, swizzled and contiguous along the same dimension as the memory it is copied from.
 void lay_out_shared(Kernel& kernel, const Target& target);
 // Every product has an instruction, and every fragment and parallel loop a layout. Copies of fragments are loops now.

@@ -21,6 +21,7 @@ constexpr auto kPipeline = std::to_array<Pass>({
     {"serialize-tiles", serialize_tiles, Blocks::Sequential},
     {"replicate-fragments", replicate_fragments, Blocks::Threaded},
     {"share-fragments", share_fragments, Blocks::Threaded},
+    {"align-loops", align_loops, Blocks::Threaded},
     {"lay-out-shared", lay_out_shared, Blocks::Threaded},
     {"infer-layouts", infer_layouts, Blocks::Threaded},
     {"convert-layouts", convert_layouts, Blocks::Threaded},
