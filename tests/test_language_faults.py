@@ -207,3 +207,36 @@ def test_a_fragment_shorter_than_the_loops_that_index_it(device):
     x, y = integers(64, device=device), torch.empty(64, 8, device=device)
     run(spread, x, y)
     assert_equal(y, x[:, None].expand(64, 8))
+
+
+def test_a_fragment_too_large_for_shared_memory_is_stored_in_parts(device):
+    @T.prim_func
+    def halves(x: T.Tensor((128, 160)), y: T.Tensor((2, 64, 160))):
+        with T.Kernel(1, threads=256):
+            tile, half = T.alloc_fragment((128, 160), "float32"), T.alloc_shared((64, 160), "float32")
+            T.copy(x, tile)
+            for part in range(2):
+                for i, j in T.Parallel(128, 160):
+                    if i < 64:
+                        half[i, j] = tile[part * 64 + i, j]
+                T.copy(half, y[1 - part, :, :])
+                T.copy(tile[part * 64 : part * 64 + 64, :], x[64 - part * 64, 0])
+
+    x, y = torch.randn(128, 160, device=device), torch.empty(2, 64, 160, device=device)
+    expected = x.roll(64, 0)
+    run(halves, x, y)
+    assert_equal((x, y.view(128, 160)), (expected, expected))
+
+
+def test_an_axis_longer_than_two_to_the_31(real_device):
+    length, part = 3 * 2**30, 2**28
+
+    @T.prim_func
+    def sample(x: T.Tensor((length,), "uint8"), y: T.Tensor((12,), "uint8")):
+        with T.Kernel(length // part, threads=1) as block:
+            y[block] = x[block * part + 5]
+
+    x, y = (torch.empty(n, dtype=torch.uint8, device=real_device) for n in (length, 12))
+    x[5::part] = torch.arange(1, 13)
+    run(sample, x, y)
+    assert y.tolist() == list(range(1, 13))

@@ -273,14 +273,15 @@ def test_real_functions(device):
 
 def test_threads_exchange_within_warps_of_32(device, request):
     @T.prim_func
-    def exchange(x: T.Tensor((128,), T.int32), y: T.Tensor((6, 128), T.int64)):
+    def exchange(x: T.Tensor((128,), T.int32), y: T.Tensor((8, 128), T.int64)):
         with T.Kernel(1, threads=(16, 8)):
             t = T.get_thread_binding(1) * 16 + T.get_thread_binding(0)
             y[0, t], y[1, t] = T.shfl_xor(x[t], 5), T.shfl_down(x[t], 3, width=8)
             y[2, t], y[3, t] = T.shfl_sync(x[t], 2), T.warp_reduce_sum(x[t])
             y[4, t], y[5, t] = T.ballot(x[t] > 0), T.syncthreads_count(x[t] > 0)
+            y[6, t], y[7, t] = T.match_any_sync(x[t]), T.match_all_sync(T.get_warp_idx())
 
-    x, y = integers(128, device=device, dtype=torch.int32), torch.empty(6, 128, dtype=torch.int64, device=device)
+    x, y = integers(128, device=device, dtype=torch.int32), torch.empty(8, 128, dtype=torch.int64, device=device)
     if request.node.callspec.params["device"] == "cpu":
         with pytest.raises(RuntimeError, match="thread"):
             run(exchange, x, y)
@@ -289,7 +290,10 @@ def test_threads_exchange_within_warps_of_32(device, request):
     t, warps = torch.arange(128, device=device), x.view(4, 32)
     votes = ((warps > 0).long() << t[:32]).sum(1)
     shuffled = [x[t ^ 5], x[torch.where(t % 8 < 5, t + 3, t)], x[t // 32 * 32 + 2]]
-    assert_equal(y, torch.stack([*shuffled, warps.sum(1)[t // 32], votes[t // 32], (x > 0).sum().expand(128)]))
+    matches = [((warps[t // 32] == x[:, None]).long() << t[:32]).sum(1), torch.full_like(t, 2**32 - 1)]
+    assert_equal(
+        y, torch.stack([*shuffled, warps.sum(1)[t // 32], votes[t // 32], (x > 0).sum().expand(128), *matches])
+    )
 
 
 def test_groups_of_threads_that_only_run_tile_operations(device):
@@ -378,3 +382,18 @@ def test_print_and_assert(device, capfd, request):
     if device.type != "cuda":
         with pytest.raises(RuntimeError, match="too long"):
             run(report, torch.zeros(3, dtype=torch.int32))
+
+
+def test_functions_of_bits(device):
+    @T.prim_func
+    def bits(x: T.Tensor((8,)), goal: "float32", y: T.Tensor((2, 8)), counts: T.Tensor((3, 8), "int32")):  # noqa: F821
+        with T.Kernel(1):
+            for i in T.Parallel(8):
+                y[0, i], y[1, i] = T.nextafter(x[i], goal), T.cast(T.abs(x[i]), T.float8_e8m0fnu)
+                counts[0, i], counts[1, i], counts[2, i] = T.popcount(i * 12), T.clz(i * 12), T.ffs(i * 12)
+
+    x = torch.tensor([0, -1, 1.4, 3, 1e-38, -torch.inf, torch.nan, 1e30], device=device)
+    y, counts = torch.empty(2, 8, device=device), torch.empty(3, 8, dtype=torch.int32, device=device)
+    run(bits, x, 3.0, y, counts)
+    assert_equal(y, torch.stack([x.nextafter(torch.full_like(x, 3)), x.abs().to(torch.float8_e8m0fnu).float()]))
+    assert counts.T.tolist() == [[n.bit_count(), 32 - n.bit_length(), (n & -n).bit_length()] for n in range(0, 96, 12)]

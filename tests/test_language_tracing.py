@@ -262,6 +262,10 @@ def mistake(kind, x, i):
     elif kind == "only scalar statements":
         for _ in T.Parallel(8):
             T.gemm(tile, tile, T.alloc_fragment((8, 8), T.float32))  # here
+    elif kind == "a parallel loop cannot share it out":
+        own = T.alloc_local((8,), T.int32)
+        for j in T.Parallel(8):
+            own[j] = 0  # here
     elif kind == "too few":
         assert 1 > 2, "too few"  # here
     elif kind == "T.call_extern is not supported: it embeds C source":

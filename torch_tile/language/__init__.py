@@ -123,6 +123,7 @@ from torch_tile.language.scalars import (
     exp10,
     expm1,
     fast_rcp,
+    ffs,
     floor,
     floordiv,
     floormod,
@@ -152,6 +153,7 @@ from torch_tile.language.scalars import (
     min,
     min_value,
     nearbyint,
+    nextafter,
     popcount,
     pow,
     reinterpret,
@@ -191,6 +193,8 @@ from torch_tile.language.warps import (
     get_lane_idx,
     get_warp_group_idx,
     get_warp_idx,
+    match_all_sync,
+    match_any_sync,
     shfl_down,
     shfl_sync,
     shfl_up,
@@ -219,6 +223,9 @@ dtype, Buffer, PrimExpr, symbolic, inline = DType, Tensor, Value, dynamic, macro
 Serial, Unroll, Vectorized = serial, unroll, vectorized
 cdiv, c2d_im2col, wgmma_gemm, sync_global, get_warp_idx_sync = ceildiv, im2col, gemm, sync_grid, get_warp_idx
 __exp, __exp10, __log, __log2, __log10, __sin, __cos, __tan = exp, exp10, log, log2, log10, sin, cos, tan
+__ffs, __ldg = ffs, likely
+# A copy is complete by the next statement, so there is nothing to commit or wait for.
+async_copy, ptx_commit_group, ptx_wait_group = copy, _hint, _hint
 
 assume = annotate_l2_hit_ratio = annotate_min_blocks_per_sm = fence_proxy_async = pdl_sync = pdl_trigger = _hint
 set_max_nreg = inc_max_nreg = dec_max_nreg = no_set_max_nreg = disable_warp_group_reg_alloc = _hint

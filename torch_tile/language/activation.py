@@ -17,6 +17,7 @@ from torch_tile.language import loops
 from torch_tile.language.buffers import Buffer, Element, Slice, Variable
 from torch_tile.language.debugging import device_assert
 from torch_tile.language.errors import fail, here, unsupported
+from torch_tile.language.kernels import ThreadBinding
 from torch_tile.language.trace import Kind, Scope, current, emit, nested, snapshot
 from torch_tile.language.values import Value, as_condition, if_then_else, is_scalar, only_where
 
@@ -166,6 +167,8 @@ class Activation:
         return loops.serial if function is builtins.range else function
 
     def loop(self, items: Any) -> Iterator[Any]:
+        if isinstance(items, ThreadBinding):
+            return iter([Value(items)])
         if isinstance(items, builtins.range):
             items = loops.serial(items.start, items.stop, items.step)
         if not isinstance(items, loops.Loop):

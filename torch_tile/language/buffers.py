@@ -9,9 +9,9 @@ from typing import Any
 
 from torch_tile import _C
 from torch_tile.language import encodings
-from torch_tile.language.dtypes import DType
+from torch_tile.language.dtypes import INT64, DType
 from torch_tile.language.errors import fail, here
-from torch_tile.language.trace import emit
+from torch_tile.language.trace import current, emit, is_parallel_index
 from torch_tile.language.values import Value, as_condition, as_index, as_value, if_then_else, is_scalar, plain
 
 Size = int | Value
@@ -107,6 +107,10 @@ class Buffer:
         index = as_index(part)
         if index.bounds[1] < 0:
             index = index + self.shape[axis]
+        if self.space == "local" and is_parallel_index(index):
+            fail(
+                f"{self.name} is each thread's own, so a parallel loop cannot share it out. Use T.serial or a fragment"
+            )
         known, size = plain(index), self.shape[axis]
         if self.space != "global" and isinstance(known, int) and not 0 <= known < size:
             fail(f"index {part} is outside axis {axis} of {self.name}, which has size {size}")
@@ -220,6 +224,8 @@ def global_buffer(name: str, shape: Any, dtype: Any, strides: Any = None) -> Buf
     strides = dense_strides(shape) if strides is None else as_shape(strides)
     if len(strides) != len(shape) or any(isinstance(size, int) and size < 0 for size in (*shape, *strides)):
         fail(f"{name} needs a size and a stride for each axis, none negative, not {shape} and {strides}")
+    if any(as_index(size).bounds[1] >= 2**31 for size in shape):
+        current().index_type = INT64
     sizes, steps = list(shape), list(strides)
     if dtype.packing > 1:
         if not strides or (isinstance(strides[-1], int) and strides[-1] != 1):

@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping
 from types import CodeType, MethodType
 from typing import Any, NamedTuple
 
+import torch
+
 from torch_tile import _C
 from torch_tile.language import rewrite, source
 from torch_tile.language.activation import Activation, frozen
@@ -44,7 +46,8 @@ def _is_run_time(annotation: Any) -> bool:
 def _parameter(name: str, annotation: Any) -> Buffer | Value | ptr:
     if isinstance(annotation, Tensor):
         return global_buffer(name, annotation.shape, annotation.dtype, annotation.strides)
-    if isinstance(annotation, DType):
+    if isinstance(annotation, str | torch.dtype) or any(annotation is builtin for builtin in (bool, int, float)):
+        annotation = DType(annotation)
         if annotation.is_encoded:
             fail(f"the scalar {name} cannot be {annotation}, which is only for tensors")
         return Value(_C.data_variable(name, annotation.scalar))
@@ -94,8 +97,8 @@ def prim_func(func: Function | None = None, *, private: bool = False) -> Any:
     if func is None:
         return prim_func
     annotations = source.annotations(func)
-    arguments = {name: _parameter(name, annotations.get(name)) for name in inspect.signature(func).parameters}
     with tracing(trace := Trace(func.__name__)):
+        arguments = {name: _parameter(name, annotations.get(name)) for name in inspect.signature(func).parameters}
         if _run(func, dict(arguments)) is not None:
             fail(f"{func.__name__} is a T.prim_func, so it cannot return anything. Write to a parameter")
     return _finish(trace, arguments)
@@ -228,10 +231,10 @@ class EagerFunction:
                 raise _SignatureKnown
             return parameters[name]
 
-        parameters.update({name: _parameter(name, hint) for name, hint in self._annotations.items()})
-        given = {
-            name: parameters.get(name) if name in self.runtime_names else arguments[name]
-            for name in self._signature.parameters
-        }
         with tracing(trace):
+            parameters.update({name: _parameter(name, hint) for name, hint in self._annotations.items()})
+            given = {
+                name: parameters.get(name) if name in self.runtime_names else arguments[name]
+                for name in self._signature.parameters
+            }
             return _run(self._function, given, declare)

@@ -45,7 +45,8 @@ class Kernel:
         trace.kernel = self
         for condition, message in trace.assertions:
             abort_unless(condition, message)
-        return self.blocks[0] if self.rank == 1 else tuple(self.blocks[: self.rank])
+        indices = get_block_bindings()
+        return indices[0] if self.rank == 1 else tuple(indices[: self.rank])
 
     def __exit__(self, *exception: object) -> None:
         trace = current()
@@ -98,7 +99,7 @@ def get_thread_bindings() -> list[Value]:
 
 
 def get_block_bindings() -> list[Value]:
-    return list(current_kernel().blocks)
+    return [convert(block, current().index_type) for block in current_kernel().blocks]
 
 
 def get_thread_extents() -> list[int]:
@@ -125,6 +126,10 @@ def get_block_extent(dim: int = 0) -> Any:
     return _axis(get_block_extents(), dim)
 
 
+class ThreadBinding(Value):
+    """A thread's index, which a `for` statement may also take as a loop over the threads."""
+
+
 def thread_binding(start: Any, stop: Any = None, thread: str | None = None, *, annotations: Any = None) -> Any:
     """An older way to say `get_thread_binding`."""
     names = ["threadIdx.x", "threadIdx.y", "threadIdx.z"]
@@ -134,4 +139,4 @@ def thread_binding(start: Any, stop: Any = None, thread: str | None = None, *, a
     start, stop = (0, start) if stop is None else (start, stop)
     if (static(start, "the start"), static(stop, "the stop")) != (0, get_thread_extent(dim)):
         fail(f"{thread} runs from 0 to {get_thread_extent(dim)} in this kernel, not from {start} to {stop}")
-    return get_thread_binding(dim)
+    return ThreadBinding(get_thread_binding(dim))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch_tile import _C
-from torch_tile.language.dtypes import INT32
+from torch_tile.language.dtypes import INT32, promote
 from torch_tile.language.errors import fail, here, unsupported
 from torch_tile.language.trace import Kind, current, current_kernel, emit, in_parallel, nested, snapshot, when
 from torch_tile.language.values import Value, as_condition, as_index, binary, common_type, convert, plain, static
@@ -43,7 +43,7 @@ def _counter(extent: int) -> Value:
 def counted(start: Any, stop: Any, step: Any = 1, stages: int = 0) -> Iterator[list[Value]]:
     where = here()
     bounds = [snapshot(as_index(bound), "bound") for bound in (start, stop, step)]
-    start, stop, step = (convert(bound, common_type(*bounds)) for bound in bounds)
+    start, stop, step = (convert(bound, promote(common_type(*bounds), current().index_type)) for bound in bounds)
     if step.constant == 0:
         fail("the step of a loop must not be zero")
     if step.bounds[0] <= 0 and not (step.bounds[1] > 0 and step.bounds[0] == 0):
@@ -144,6 +144,7 @@ def _constant_parallel(extents: list[int]) -> Iterator[list[Value]]:
     where, outer, is_nested = here(), current().scope, in_parallel()
     counters = [_counter(max(extent, 1)) for extent in extents]
     with nested(Kind.PARALLEL, always_runs=all(extent > 0 for extent in extents)) as body:
+        body.counters = counters
         yield counters
     if any(extent <= 0 for extent in extents):
         return
@@ -215,7 +216,7 @@ def _persistent(domain: Sequence[Any], wave_size: Any, index: Any, group_size: A
 def _promised(coordinate: Value, size: Value) -> Value:
     variable = Value(_C.variable("tile", "i32", (0, max(size.bounds[1] - 1, 0), 1)))
     emit().bind(here(), variable, convert(coordinate, INT32))
-    return variable
+    return convert(variable, current().index_type)
 
 
 def Persistent(domain: Sequence[Any], wave_size: Any, index: Any, group_size: Any = 8, num_stages: int = 0) -> Loop:

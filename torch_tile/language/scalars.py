@@ -174,6 +174,15 @@ def ldexp(x: Any, exponent: Any) -> Value:
     return convert(result, real.dtype)
 
 
+def nextafter(x: Any, y: Any) -> Value:
+    start, goal = _reals(x, y)
+    bits = _bits_as(start, DType(f"uint{start.dtype.bits}"))
+    one = convert(1, bits.dtype)
+    step = _bits_as(_select((goal > start) == (start > 0), bits + one, bits - one), start.dtype)
+    moved = _select(start == 0, copysign(_bits_as(one, start.dtype), goal), step)
+    return _select(isnan(start) | isnan(goal), start + goal, _select(start == goal, goal, moved))
+
+
 def isnan(x: Any) -> Value:
     return as_value(x) != as_value(x)
 
@@ -224,6 +233,12 @@ def popcount(x: Any) -> Value:
 
 def clz(x: Any) -> Value:
     return convert(apply("leading_zeros", as_value(x)), INT32)
+
+
+def ffs(x: Any) -> Value:
+    """The place of the lowest set bit, counting from 1, or 0 if there is none."""
+    bits = as_value(x)
+    return bits.dtype.bits - clz(bits & -bits)
 
 
 def infinity(dtype: Any) -> Value:

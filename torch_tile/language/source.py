@@ -3,6 +3,7 @@
 import __future__
 
 import ast
+import builtins
 import copy
 import functools
 import inspect
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
+from torch_tile.language.dtypes import NAMES
 from torch_tile.language.errors import fail
 
 
@@ -80,7 +82,7 @@ def annotations(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def _evaluated(annotation: Any, function: Callable[..., Any], visible: dict[str, Any]) -> Any:
-    if type(annotation) is not str:
+    if type(annotation) is not str or (annotation in NAMES and not hasattr(builtins, annotation)):
         return annotation
     try:
         return eval(annotation, {**function.__globals__, **visible})

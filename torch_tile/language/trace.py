@@ -10,6 +10,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 from torch_tile import _C
+from torch_tile.language.dtypes import INT32, DType
 from torch_tile.language.errors import fail, here
 from torch_tile.language.values import Value
 
@@ -37,6 +38,7 @@ class Scope:
     is_open: bool = True
     is_empty: bool = True
     builder: _C.Builder = field(default_factory=_C.Builder)
+    counters: list[Value] = field(default_factory=list)  # of a parallel loop
     # A parallel loop that is, so far, all of this parallel loop's body.
     only_child: NestedParallel | None = None
     # Of a loop: the bindings from outside it that its body has read.
@@ -71,6 +73,8 @@ class Trace:
     is_eager: bool = False
     constants: dict[str, int] | None = None
     symbols: dict[str, Value] = field(default_factory=dict)
+    # Of blocks and serial loops. It is int64 once a tensor has an axis that an int32 could not index.
+    index_type: DType = INT32
     # Conditions on sizes and scalars, from outside any kernel. Later kernels check them.
     assertions: list[tuple[Value, str]] = field(default_factory=list)
     # The name that the value being computed will be assigned to.
@@ -140,6 +144,11 @@ def when(condition: Value) -> Iterator[None]:
 
 def in_parallel() -> bool:
     return any(scope.kind is Kind.PARALLEL for scope in current().scope.outward())
+
+
+def is_parallel_index(index: Value) -> bool:
+    counters = [counter for scope in current().scope.outward() for counter in scope.counters]
+    return any(variable.same_as(counter) for variable in index.variables() for counter in counters)
 
 
 def take_name(default: str) -> str:

@@ -18,12 +18,12 @@ _REASONS = {
     ),
     "warps cannot signal each other by hand. T.Pipelined with T.copy specialises them where it helps": (
         r"ws_op|WS\w+|WarpSpecialize|annotate_ws_schedule|alloc_(cluster_)?barrier|m?barrier_\w+|tma_\w+"
-        r"|named_barrier_arrive|cp_async_barrier_noinc|async_copy|warpgroup_\w+|\w+_descriptor\w*|alloc_wgmma_desc"
+        r"|named_barrier_arrive|cp_async_barrier_noinc|warpgroup_\w+|\w+_descriptor\w*|alloc_wgmma_desc"
     ),
     "clusters of blocks are not part of the language": r"ClusterKernel|cluster_\w+|copy_cluster|block_rank_in_cluster",
     "it is not implemented": (
-        r"atomic_store|activemask|match_(any|all)_sync|nextafter|(ld|st)[gs](32|64|128)|make_tensor_from_addr"
-        r"|\w+TileScheduler|meta_class|(u?int|b?float)\w+x\d+|__(ffs|fns)"
+        r"atomic_store|activemask|(ld|st)[gs](32|64|128)|make_tensor_from_addr"
+        r"|\w+TileScheduler|meta_class|(u?int|b?float)\w+x\d+|__fns"
     ),
 }
 

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from torch_tile.language.buffers import on_chip_buffer
+from torch_tile.language.buffers import new_variable, on_chip_buffer
 from torch_tile.language.dtypes import INT32, UINT32, UINT64
 from torch_tile.language.errors import fail, here, unsupported
 from torch_tile.language.kernels import flat_thread_index
+from torch_tile.language.loops import counted
+from torch_tile.language.scalars import reinterpret
 from torch_tile.language.trace import current_kernel, emit, snapshot, when
 from torch_tile.language.values import Value, as_condition, as_index, as_value, binary, convert, static
 
@@ -130,6 +132,21 @@ def any_sync(predicate: Any, mask: Any = _ALL_LANES) -> Value:
 
 def all_sync(predicate: Any, mask: Any = _ALL_LANES) -> Value:
     return convert(ballot_sync(~as_condition(predicate), mask) == 0, INT32)
+
+
+def match_any_sync(value: Any, mask: Any = _ALL_LANES) -> Value:
+    """A uint32 with a bit for each lane of the warp whose value has the same bits as this lane's."""
+    own = snapshot(reinterpret(value, f"uint{as_value(value).dtype.bits}"))
+    matches = new_variable("matches", UINT32)
+    with counted(0, WARP) as (lane,):
+        matches[0] = matches | convert(shfl_sync(own, lane, mask=mask) == own, UINT32) << lane
+    return snapshot(matches)
+
+
+def match_all_sync(value: Any, mask: Any = _ALL_LANES) -> Value:
+    """The mask if every lane has the same value, and otherwise zero."""
+    matches = match_any_sync(value, mask)
+    return matches * convert(matches == _ALL_LANES, UINT32)
 
 
 def syncthreads_count(predicate: Any) -> Value:
