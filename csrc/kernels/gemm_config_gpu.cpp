@@ -1,7 +1,10 @@
-// Each kind of chip has a short menu of tiles, so that one weight needs few kernels whatever the rows. Every entry is
-// priced with each way of sharing its last wave, and the cheapest wins.
+// Prices each tile of a catalogue with each way of sharing its last wave, and takes the cheapest. So that one weight
+// needs few kernels whatever the rows, only those that win at some usual row count take part.
 #include <algorithm>
+#include <array>
 #include <limits>
+#include <span>
+#include <tuple>
 
 #include "kernels/gemm_config.h"
 #include "kernels/gemm_operands.h"
@@ -10,52 +13,171 @@
 namespace tile {
 namespace {
 
-std::vector<GemmConfig> menu(const GemmProblem& problem, const Target& target) {
-  const int bytes = byte_size(problem.a.scalar);
-  const int wave = target.wave_size;
-  if (bytes > 2) {
-    const int depth = 64 / bytes;
-    return {
-        {.tile_m = bytes == 8 ? 64 : 128, .tile_n = 128, .tile_k = depth, .stages = 3, .threads = 256},
-        {.tile_m = 64, .tile_n = 64, .tile_k = depth * 2, .stages = 3, .threads = 256, .sharers = 1},
-        {.tile_m = 64, .tile_n = 16, .tile_k = depth * 2, .stages = 4, .threads = 128, .swapped = true, .sharers = 1}};
+constexpr size_t kMostKernelsPerWeight = 12;
+// The likeliest first.
+constexpr std::array kUsualRows = {8,    16,    32,   64,  128,  256,  512, 1024, 2048, 4096,
+                                   8192, 16384, 3072, 768, 1536, 6144, 384, 192,  96,   12288};
+
+enum Trait : uint8_t {
+  kPlain = 0,
+  kPairDown = 1,    // two blocks, one above the other, share b
+  kPairAcross = 2,  // two blocks side by side share a
+  kSwapped = 4,
+  kLean = 8,      // leaves half the shared memory for the next kernel to start in
+  kSharing = 16,  // has the code for split-K and stream-K, which is too slow to compile for the largest tiles
+};
+
+struct Tile {
+  int m;
+  int n;
+  int k;
+  int traits = kPlain;
+};
+
+constexpr auto kWarpgroupTiles = std::to_array<Tile>({
+    {256, 128, 64, kPairAcross},
+    {128, 256, 64, kPairAcross},
+    {128, 256, 64, kPairDown},
+    {128, 240, 64, kPairDown},
+    {192, 128, 64, kPairAcross},
+    {128, 192, 64, kPairAcross},
+    {128, 192, 64, kPairDown},
+    {128, 192, 64, kPairDown | kSharing},
+    {128, 176, 64, kPairDown},
+    {128, 160, 64, kPairDown},
+    {128, 160, 64},
+    {128, 160, 64, kPairDown | kSharing},
+    {128, 128, 64, kPairAcross},
+    {128, 128, 64, kPairAcross | kSharing},
+    {128, 128, 64, kPairDown | kSharing},
+    {128, 112, 64, kPairDown},
+    {128, 96, 64, kPairAcross},
+    {128, 96, 64, kPairDown},
+    {64, 192, 64, kPairDown},
+    {64, 192, 64},
+    {64, 192, 64, kPairDown | kSharing},
+    {128, 80, 64, kPairDown},
+    {128, 80, 64},
+    {128, 64, 64, kPairDown},
+    {128, 64, 64},
+    {64, 128, 64, kPairDown | kSharing},
+    {64, 128, 64, kSharing},
+    {64, 96, 64},
+    {64, 64, 64},
+    {64, 64, 128, kSharing},
+    {64, 48, 128},
+    {64, 32, 128, kSharing},
+    {128, 224, 64, kSwapped},
+    {128, 16, 64, kSwapped | kLean | kSharing},
+    {64, 32, 128, kSwapped},
+    {64, 32, 128, kSwapped | kSharing},
+    {64, 16, 128, kSwapped | kLean},
+    {64, 16, 128, kSwapped | kSharing},
+    {64, 8, 64, kSwapped | kSharing},
+    {64, 8, 128, kSwapped | kLean},
+});
+constexpr auto kWaveTiles =
+    std::to_array<Tile>({{128, 128, 64}, {64, 64, 64, kSharing}, {64, 16, 64, kSwapped | kSharing}});
+constexpr auto kFloatTiles =
+    std::to_array<Tile>({{128, 128, 16}, {64, 64, 32, kSharing}, {64, 16, 32, kSwapped | kSharing}});
+constexpr auto kDoubleTiles =
+    std::to_array<Tile>({{64, 128, 8}, {64, 64, 16, kSharing}, {64, 16, 16, kSwapped | kSharing}});
+
+GemmConfig configured(const Tile& tile, int element_bytes, bool by_warpgroups, const Target& target) {
+  const auto has = [&](Trait trait) { return (tile.traits & trait) != 0; };
+  GemmConfig config{.tile_m = tile.m,
+                    .tile_n = tile.n,
+                    .tile_k = tile.k,
+                    .cluster_m = has(kPairDown) ? 2 : 1,
+                    .cluster_n = has(kPairAcross) ? 2 : 1,
+                    .swapped = has(kSwapped),
+                    .sharers = has(kSharing) ? 1 : 0};
+  const int64_t stage_bytes = int64_t{tile.m + tile.n} * tile.k * element_bytes;
+  const int64_t budget = target.shared_budget(has(kLean) ? 2 : 1);
+  if (!by_warpgroups) {
+    constexpr int64_t kMostStages = 4;
+    config.threads = tile.n <= 16 ? 4 * target.wave_size : 256;
+    config.stages = static_cast<int>(std::min(budget / stage_bytes, kMostStages));
+    return config;
   }
-  if (!target.bulk_copy) {
-    return {
-        {.tile_m = 128, .tile_n = 128, .tile_k = 32, .stages = 3, .threads = 4 * wave},
-        {.tile_m = 64, .tile_n = 64, .tile_k = 64, .stages = 3, .threads = 4 * wave, .sharers = 1},
-        {.tile_m = 64, .tile_n = 16, .tile_k = 64, .stages = 4, .threads = 4 * wave, .swapped = true, .sharers = 1}};
-  }
-  return {{.tile_m = 128, .tile_n = 256, .stages = 4, .threads = 256, .cluster_m = 2},
-          {.tile_m = 128, .tile_n = 128, .stages = 6, .threads = 256, .sharers = 1},
-          {.tile_m = 64, .tile_n = 64, .stages = 8, .threads = 128, .sharers = 1},
-          {.tile_m = 64, .tile_n = 16, .stages = 8, .threads = 128, .swapped = true, .sharers = 1}};
+  // Stages get what the barriers and two strips of the output leave.
+  constexpr int64_t kMostStages = 16;
+  constexpr int64_t kBarrierBytes = 256;
+  config.threads = tile.m == 256 ? 256 : 2 * tile.m;
+  const int64_t strips = tile.n <= 32 ? 0 : std::min(tile.n, tile.n % 64 == 0 && tile.m < 256 ? 128 : 64);
+  config.stages =
+      static_cast<int>(std::min((budget - kBarrierBytes - strips * tile.m * element_bytes) / stage_bytes, kMostStages));
+  return config;
 }
 
-double cost(const GemmProblem& problem, const GemmConfig& config, const Target& target) {
-  const GemmTiling tiling(problem, config, target);
-  const double step = std::max(config.tile_m * config.tile_n / 64.0, 1.5 * (config.tile_m + config.tile_n));
-  const int64_t whole = ceil_div(tiling.tiles - tiling.shared_tiles, tiling.clusters) * tiling.steps;
-  if (tiling.shared_tiles == 0) return static_cast<double>(whole) * step;
-  const int64_t shared = ceil_div(tiling.shared_tiles * tiling.steps, tiling.sharers);
-  const int64_t others = ceil_div(tiling.sharers, tiling.shared_tiles) - 1;
-  return static_cast<double>(whole + shared) * step + (others == 0 ? 0 : 2000 + static_cast<double>(others) * 8 * step);
+std::vector<GemmConfig> catalogue(const GemmProblem& problem, const Target& target) {
+  const int bytes = byte_size(problem.a.scalar);
+  const bool by_warpgroups = bytes == 2 && target.bulk_copy;
+  std::span<const Tile> tiles = bytes == 4 ? kFloatTiles : kDoubleTiles;
+  if (bytes == 2) tiles = by_warpgroups ? std::span<const Tile>(kWarpgroupTiles) : kWaveTiles;
+  std::vector<GemmConfig> configs;
+  for (const Tile& tile : tiles) {
+    const GemmConfig config = configured(tile, bytes, by_warpgroups, target);
+    // Where tile_n is the contiguous side, it must make rows wide enough to swizzle and to copy quickly.
+    const bool n_major = config.swapped ? is_column_major(problem.a) : !is_column_major(problem.b);
+    if (!by_warpgroups || !n_major || tile.n == 16 || tile.n % 32 == 0) configs.push_back(config);
+  }
+  return configs;
+}
+
+struct Choice {
+  size_t index = 0;
+  int sharers = 0;
+};
+
+Choice cheapest(const GemmProblem& problem, const std::vector<GemmConfig>& configs, const Target& target) {
+  constexpr int64_t kMostParts = 16;
+  const GemmProblem flipped = transposed(problem);
+  Choice best;
+  double lowest = std::numeric_limits<double>::infinity();
+  for (size_t index = 0; index < configs.size(); ++index) {
+    GemmConfig config = configs[index];
+    const GemmProblem& oriented = config.swapped ? flipped : problem;
+    const auto consider = [&](int64_t sharers) {
+      config.sharers = static_cast<int>(sharers);
+      const double time = estimate_gemm_time(oriented, config, target);
+      if (time < lowest) std::tie(best, lowest) = std::pair(Choice{index, config.sharers}, time);
+    };
+    consider(config.sharers);
+    if (config.sharers == 0) continue;
+    const GemmTiling tiling(oriented, config, target);
+    if (tiling.shared_tiles == 0) continue;
+    const int64_t most_parts = tiling.resident / tiling.shared_tiles;
+    for (int64_t parts = 2; parts <= std::min(most_parts, kMostParts); ++parts) consider(parts * tiling.shared_tiles);
+    if (most_parts > kMostParts) consider(most_parts * tiling.shared_tiles);
+    consider(tiling.resident);
+  }
+  return best;
+}
+
+std::vector<GemmConfig> menu_for_weight(GemmProblem problem, const std::vector<GemmConfig>& configs,
+                                        const Target& target) {
+  std::vector<GemmConfig> menu;
+  for (const int rows : kUsualRows) {
+    problem.m = rows;
+    const GemmConfig& winner = configs[cheapest(problem, configs, target).index];
+    if (std::ranges::find(menu, winner) == menu.end()) menu.push_back(winner);
+    if (menu.size() == kMostKernelsPerWeight) break;
+  }
+  return menu;
 }
 
 }  // namespace
 
 GemmConfig choose_gpu_gemm_config(const GemmProblem& problem, const Target& target) {
-  GemmConfig best;
-  double lowest = std::numeric_limits<double>::infinity();
-  for (GemmConfig config : menu(problem, target)) {
-    const GemmProblem oriented = config.swapped ? transposed(problem) : problem;
-    const int most_sharers = config.sharers == 0 ? 0 : target.units;
-    for (; config.sharers <= most_sharers; ++config.sharers) {
-      const double estimate = cost(oriented, config, target);
-      if (estimate < lowest) std::tie(best, lowest) = std::tie(config, estimate);
-    }
-  }
-  return best;
+  std::vector<GemmConfig> configs = catalogue(problem, target);
+  // A column-major a is a weight's gradient, whose rows do not change from call to call.
+  if (configs.size() > kMostKernelsPerWeight && !is_column_major(problem.a))
+    configs = menu_for_weight(problem, configs, target);
+  const Choice choice = cheapest(problem, configs, target);
+  GemmConfig config = configs[choice.index];
+  config.sharers = choice.sharers;
+  return config;
 }
 
 }  // namespace tile

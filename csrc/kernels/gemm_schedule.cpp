@@ -10,13 +10,8 @@ constexpr Bounds kNatural = {0, Arguments::kLargestSize};
 // Partial sums are stored in columns of this width, which a wave writes as one contiguous piece.
 constexpr int64_t kSlotWidth = 8;
 
-// A wave of tiles reads the least when it covers a square.
-int64_t band_height(const GemmTiling& tiling, const GemmConfig& config) {
-  const double aspect = static_cast<double>(config.tile_n * config.cluster_n) / (config.tile_m * config.cluster_m);
-  const double square = std::sqrt(static_cast<double>(tiling.clusters) * aspect);
-  const int64_t bands = std::max<int64_t>(std::llround(static_cast<double>(tiling.rows) / square), 1);
-  return ceil_div(tiling.rows, bands);
-}
+// Tiles start on 16 bytes at least.
+constexpr int64_t kOriginUnit = 8;
 
 }  // namespace
 
@@ -36,14 +31,22 @@ GemmTiling::GemmTiling(const GemmProblem& problem, const GemmConfig& config, con
     shared_tiles = tiles % resident;
     sharers = std::clamp<int64_t>(config.sharers, shared_tiles, std::min(resident, shared_tiles * steps));
   }
+  if (target.bulk_copy && config.sharers == 0) {
+    last_row = std::max<int64_t>(round_up(problem.m, kOriginUnit) - config.tile_m, 0);
+    last_column = std::max<int64_t>(round_up(problem.n, kOriginUnit) - config.tile_n, 0);
+  }
   // The host's thread pool balances blocks by itself.
   clusters = target.is_sequential() ? tiles : std::max(std::min(tiles, resident), sharers);
+  // A wave of tiles reads the least when it covers a square.
+  const double aspect = static_cast<double>(config.tile_n * config.cluster_n) / (config.tile_m * config.cluster_m);
+  const double square = std::sqrt(static_cast<double>(clusters) * aspect);
+  band_height = ceil_div(rows, std::max<int64_t>(std::llround(static_cast<double>(rows) / square), 1));
 }
 
 GemmSchedule::GemmSchedule(Program& program, Arguments& arguments, const GemmTiling& tiling, const GemmConfig& config,
                            Scalar sums)
     : config_(config) {
-  const int64_t height = band_height(tiling, config);
+  const int64_t height = tiling.band_height;
   tiles_ = arguments.size("tiles", tiling.tiles);
   clusters_ = arguments.size("clusters", tiling.clusters);
   per_batch_ = arguments.divisor("tiles_per_batch", tiling.rows * tiling.columns);
@@ -52,6 +55,10 @@ GemmSchedule::GemmSchedule(Program& program, Arguments& arguments, const GemmTil
   last_band_height_ = arguments.divisor("last_band_height", std::max<int64_t>(tiling.rows % height, 1));
   full_bands_ = arguments.size("full_bands", tiling.rows / height);
   steps_ = arguments.divisor("steps", tiling.steps);
+  if (tiling.last_row && tiling.last_column) {
+    last_row_ = arguments.size("last_row", *tiling.last_row, 0, kOriginUnit);
+    last_column_ = arguments.size("last_column", *tiling.last_column, 0, kOriginUnit);
+  }
   if (config.sharers == 0) return;
 
   const int64_t sharers = std::max<int64_t>(tiling.sharers, 1);
@@ -80,10 +87,13 @@ GemmWork GemmSchedule::place(Builder& b, const Expr& tile, const Expr& first_ste
   const auto [column, in_column] = select(band < full_bands_, band_height_, last_band_height_).divide(b, in_band);
   const Expr row = band * band_height_.value + in_column;
   const Expr rank = cluster_rank(cluster_size());
+  const auto origin = [&](const char* name, const Expr& start, const Expr& last) {
+    return b.let(name, last.defined() ? minimum(start, last) : start);
+  };
   return {tile,
           batch,
-          b.let("row", (row * config_.cluster_m + rank % config_.cluster_m) * config_.tile_m),
-          b.let("column", (column * config_.cluster_n + rank / config_.cluster_m) * config_.tile_n),
+          origin("row", (row * config_.cluster_m + rank % config_.cluster_m) * config_.tile_m, last_row_),
+          origin("column", (column * config_.cluster_n + rank / config_.cluster_m) * config_.tile_n, last_column_),
           first_step,
           end_step};
 }

@@ -21,6 +21,11 @@ struct GemmTiling {
   int64_t clusters = 0;      // launched
   int64_t shared_tiles = 0;  // dealt out by steps
   int64_t sharers = 0;
+  int64_t band_height = 0;
+  // The copy engine is several times slower outside a tensor than inside, so edge tiles move back to start here at the
+  // latest. They store part of their neighbour's results again, with the same bits, which sharing would not give.
+  std::optional<int64_t> last_row;
+  std::optional<int64_t> last_column;
 
   // `problem` is already transposed if the configuration is swapped.
   GemmTiling(const GemmProblem& problem, const GemmConfig& config, const Target& target);
@@ -69,6 +74,8 @@ class GemmSchedule {
   Divisor last_band_height_;
   Expr full_bands_;
   Divisor steps_;
+  Expr last_row_;
+  Expr last_column_;
 
   // Only with sharing.
   int64_t resident_ = 0;

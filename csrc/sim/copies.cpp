@@ -134,7 +134,7 @@ void Cluster::bulk_store(Wave& wave, const Call& call, int lane) {
   for (const BoxChunk& chunk : chunks) {
     if (chunk.inside == 0) continue;
     const uint8_t* shared = access(wave, read, {wave.rank, chunk.shared, chunk.inside, from.buffer_bytes}, kChunkBytes);
-    std::memcpy(access(wave, write, *map.array, chunk.global, chunk.inside, kChunkBytes), shared, chunk.inside);
+    std::memcpy(access(wave, write, *map.array, chunk.global, chunk.inside, kChunkBytes, shared), shared, chunk.inside);
   }
   oblige(wave.rank, read);
 }

@@ -24,6 +24,10 @@ bool is_collective(const Event& event) {
 
 bool uses_async_proxy(const Event& event) { return event.is_asynchronous() && event.opcode != Opcode::CopyAsync; }
 
+bool on_one_line(const Stmt& a, const Stmt& b) {
+  return &a == &b || (a.where.line != 0 && a.where.line == b.where.line && a.where.file == b.where.file);
+}
+
 }  // namespace
 
 Event Cluster::event(const Wave& wave, Mask lanes, const BufferNode* buffer, bool writes) const {
@@ -224,8 +228,8 @@ void Cluster::record(const Wave& wave, Event event, History& history, int64_t of
 
     for (const Event& write : line.writes) {
       const unsigned common = write.bytes & event.bytes;
-      // Threads that run one statement and store one value need no order.
-      if (common == 0 || (repeats_value && write.stmt == event.stmt)) continue;
+      // Threads that run one line of the kernel and store one value need no order.
+      if (common == 0 || (repeats_value && on_one_line(*write.stmt, *event.stmt))) continue;
       if (const Mask lanes = unordered(write)) report_race(wave, event, write, lanes, first_of(common));
       if (!event.writes || (event.is_atomic && !event.may_find_undefined))
         check_source(wave, event, write, first_of(common));
