@@ -58,6 +58,24 @@ def test_jumps_in_a_pipelined_loop(device, jump, kept):
     assert_equal(c, sum(a[:, k * 32 : k * 32 + 32].float() @ b[k * 32 : k * 32 + 32].float() for k in kept))
 
 
+@pytest.mark.parametrize("moves", [False, True])
+def test_a_pipelined_copy_whose_origin_is_a_variable(device, moves):
+    body = f"""
+      shared s: f32[512]
+      local first: i32[1]
+      first[0] = i32(x[0, 0])
+      for k = 0 to 4 pipelined stages 3 {{
+        copy x[first[0] + k, 0 +: 512] -> s
+        parallel (i) over [512] {{ y[k, i] = s[511 - i] }}
+        {"first[0] = first[0] + 1" if moves else ""}
+      }}"""
+    tensors = {"x": torch.arange(1.0, 4097).view(8, 512), "y": torch.empty(4, 512)}
+    assert_equal(run(body, device, **tensors), tensors["x"][1 :: 1 + moves][:4].flip(1))
+    if simulated_chip() == "sm_80":
+        [binary] = _testing.assemble(program(body, tensors), "sm_80")
+        assert ("cp.async" in binary.assembly) != moves
+
+
 def test_a_loop_that_ends_on_what_the_block_computed(device):
     body = f"""
       shared s: f32[256]

@@ -144,9 +144,14 @@ std::vector<Ring> find_rings(const Kernel& kernel) { return Finder(kernel).run()
 Dependence not_predictable(const Block& scope, const Block& kernel_body) {
   std::unordered_set<Buffer> written;
   for (const Access& access : accesses(kernel_body)) {
+    if (access.writes && access.buffer->scope != Scope::Local) written.insert(access.buffer);
+  }
+  // A thread's own variable holds still through a scope that does not write it.
+  for (const Access& access : accesses(scope)) {
     if (access.writes) written.insert(access.buffer);
   }
   return {scope, [written = std::move(written)](const Expr& node) {
+            if (node->op == Op::Load && node->buffer->scope == Scope::Local) return written.contains(node->buffer);
             return varies_by_thread(node) || (node->op == Op::Load && written.contains(node->buffer));
           }};
 }
