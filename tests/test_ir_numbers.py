@@ -150,6 +150,23 @@ def test_products_use_the_matrix_units(chip, operand, result, instruction):
     assert "(C75" not in binary.log
 
 
+@pytest.mark.parametrize(("operand", "result"), [(torch.int8, torch.int32), (torch.float32, torch.float32)])
+def test_an_accumulator_as_the_next_transposed_operand(device, operand, result):
+    a = integers(64, 64, dtype=operand, limit=1)
+    body = f"""
+      shared s: {TYPES[operand]}[64, 64]
+      fragment f: {TYPES[operand]}[64, 64]
+      fragment sums: {TYPES[result]}[64, 64]
+      copy a -> s
+      gemm s, s -> sums transpose_b accumulate false tf32
+      copy sums -> f
+      gemm f, s -> sums transpose_a transpose_b tf32
+      copy sums -> c"""
+    square = a.float() @ a.float().T
+    c = run(body, device, a=a, c=torch.empty(64, 64, dtype=result))
+    assert_equal(c, (square + square.T @ a.float().T).to(result))
+
+
 def test_float32_products_keep_their_precision_unless_allowed(device):
     a, b = torch.randn(64, 128), torch.randn(96, 128)
     body = product(torch.float32, torch.float32)

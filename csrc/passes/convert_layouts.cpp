@@ -19,11 +19,11 @@ Stmt laid_out_copy(const Buffer& source, const Buffer& destination, Location whe
 }
 
 // Copies a fragment to shared memory, where any thread can reach it.
-Buffer spill(Builder& b, const Buffer& fragment, Location where) {
+Buffer spill(Builder& b, const Buffer& fragment, int contiguous_dim, Location where) {
   if (!fragment->layout->in_one_block()) {
     fail_at(where, "{} spans a cluster, so it can be used only element by element and in reductions", fragment->name);
   }
-  Buffer shared = shared_tile(fragment->name, fragment->scalar, fragment->constant_shape(), fragment->rank() - 1);
+  Buffer shared = shared_tile(fragment->name, fragment->scalar, fragment->constant_shape(), contiguous_dim);
   b.append(laid_out_copy(fragment, shared, where));
   return shared;
 }
@@ -65,7 +65,7 @@ void convert_loop(Builder& b, Stmt stmt) {
   BufferMap spilled;
   Block reloads;
   for (const Buffer& fragment : out_of_reach(loop)) {
-    spilled[fragment] = spill(b, fragment, where);
+    spilled[fragment] = spill(b, fragment, fragment->rank() - 1, where);
     if (writes(loop.body, fragment)) reloads.push_back(laid_out_copy(spilled[fragment], fragment, where));
   }
   replace_buffers(stmt, spilled);
@@ -78,7 +78,9 @@ void convert_product(Builder& b, Stmt stmt, const Target& target) {
   if (Operand::a(gemm).in_registers()) {
     const std::optional<Layout> wanted = register_operand_layout(gemm, *gemm.c->layout, target);
     if (!wanted || !local_registers(*wanted, *gemm.a.buffer->layout, {{0, 1}, {0, 0}})) {
-      gemm.a = spill(b, gemm.a.buffer, stmt.where);
+      // The instruction is chosen already, and one for other than 16-bit operands reads only along K.
+      const Buffer& a = gemm.a.buffer;
+      gemm.a = spill(b, a, byte_size(a->scalar) == 2 ? a->rank() - 1 : Operand::a(gemm).k_dim, stmt.where);
     }
   }
   b.append(std::move(stmt));
