@@ -397,3 +397,60 @@ def test_functions_of_bits(device):
     run(bits, x, 3.0, y, counts)
     assert_equal(y, torch.stack([x.nextafter(torch.full_like(x, 3)), x.abs().to(torch.float8_e8m0fnu).float()]))
     assert counts.T.tolist() == [[n.bit_count(), 32 - n.bit_length(), (n & -n).bit_length()] for n in range(0, 96, 12)]
+
+
+def test_arrays_of_each_thread(device):
+    @T.prim_func
+    def private(x: T.ptr, y: T.Tensor((3, 12), "int32"), rows: int):
+        matrix = T.make_tensor(x, (rows, 8), "int8")
+        with T.Kernel(rows, threads=1) as row:
+            own, total = T.alloc_local((8,), "int8"), T.alloc_local((1,), "int32")
+            for i in T.vectorized(8):
+                own[i] = matrix[row, i]
+            own[1:8] = own[0:7]
+            T.copy(own, y[row, 0])
+            T.reduce_abssum(own, total, dim=0)
+            T.dp4a(own[0], own[4], total[0])
+            y[row, 8], y[row, 9], y[row, 10] = total[0], T.any_of(own[1:3]), T.all_of(own)
+            y[row, 11] = T.atomic_add(y[row, 8], 5, return_prev=True) - T.atomic_load(y[row, 8])
+
+    x, y = integers(3, 8, device=device, dtype=torch.int8), torch.empty(3, 12, dtype=torch.int32, device=device)
+    x[0], x[1, :2] = -100, 0
+    run(private, x, y, 3)
+    own = x[:, [0, *range(7)]].long()
+    total = own.abs().sum(1) + (own[:, :4] * own[:, 4:]).sum(1)
+    rest = torch.stack([total + 5, own[:, 1:3].any(1), own.all(1), torch.full_like(total, -5)], dim=1)
+    assert_equal(y, torch.cat([own, rest], dim=1).int())
+
+
+def test_products_of_operands_and_results_anywhere(device):
+    @T.prim_func
+    def product(a: T.Tensor((16, 2, 32), "float16"), b: T.Tensor((32, 16), "float16"), c: T.Tensor((16, 16))):
+        with T.Kernel(1):
+            right, sums = T.alloc_fragment((32, 16), "float16"), T.alloc_shared((16, 16), "float32")
+            T.copy(b, right)
+            T.copy(c, sums)
+            T.gemm(a[:, 1, :], right, sums)
+            T.cummax(sums, c, dim=-1)
+
+    a, b = (integers(*shape, device=device, dtype=torch.float16) for shape in ((16, 2, 32), (32, 16)))
+    c = integers(16, 16, device=device)
+    expected = (c + a[:, 1].float() @ b.float()).cummax(1).values
+    run(product, a, b, c)
+    assert_equal(c, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_eight_bit_floats_load_store_and_saturate(device, dtype):
+    @T.prim_func
+    def triple(x: T.Tensor((256,), dtype), wide: T.Tensor((256,)), y: T.Tensor((256,), dtype)):
+        with T.Kernel(1):
+            T.copy(x, wide)
+            for i in T.Parallel(256):
+                y[i] = x[i] * 3.0
+
+    x = torch.arange(256, device=device).to(torch.uint8).view(dtype)
+    wide, y = torch.empty(256, device=device), torch.empty_like(x)
+    run(triple, x, wide, y)
+    limit = torch.finfo(dtype).max
+    assert_equal((wide, y.float()), (x.float(), (x.float() * 3).clamp(-limit, limit).to(dtype).float()))

@@ -22,7 +22,7 @@ bool is_thread_test(const Expr& condition) {
 }
 
 bool is_private(const Expr& node) {
-  return varies_by_thread(node) && !(node->buffer && node->buffer->scope == Scope::Fragment);
+  return varies_by_thread(node) && (!node->buffer || node->buffer->scope != Scope::Fragment);
 }
 
 // Whether the statement does the same, however many threads reach it and whichever they are.
