@@ -35,8 +35,6 @@ struct Tile {
 };
 
 constexpr auto kWarpgroupTiles = std::to_array<Tile>({
-    {256, 128, 64, kPairAcross},
-    {128, 256, 64, kPairAcross},
     {128, 256, 64, kPairDown},
     {128, 240, 64, kPairDown},
     {192, 128, 64, kPairAcross},

@@ -10,6 +10,8 @@ constexpr Bounds kNatural = {0, Arguments::kLargestSize};
 // Partial sums are stored in columns of this width, which a wave writes as one contiguous piece.
 constexpr int64_t kSlotWidth = 8;
 
+// A cluster's width over its height.
+constexpr double kTallAspect = 0.65;
 // Tiles start on 16 bytes at least.
 constexpr int64_t kOriginUnit = 8;
 
@@ -41,6 +43,10 @@ GemmTiling::GemmTiling(const GemmProblem& problem, const GemmConfig& config, con
   const double aspect = static_cast<double>(config.tile_n * config.cluster_n) / (config.tile_m * config.cluster_m);
   const double square = std::sqrt(static_cast<double>(clusters) * aspect);
   band_height = ceil_div(rows, std::max<int64_t>(std::llround(static_cast<double>(rows) / square), 1));
+  // Neighbouring clusters merge their requests, so tall ones go side by side, where the cache can hold all of b.
+  constexpr int64_t kSurelyCachedBytes = int64_t{16} << 20;
+  const bool keeps_b = tiles <= resident || problem.n * problem.k * byte_size(problem.b.scalar) <= kSurelyCachedBytes;
+  if (config.cluster_m > 1 && aspect <= kTallAspect && rows > 2 && keeps_b) band_height = 1;
 }
 
 GemmSchedule::GemmSchedule(Program& program, Arguments& arguments, const GemmTiling& tiling, const GemmConfig& config,
