@@ -46,6 +46,7 @@ constexpr auto kWarpgroupTiles = std::to_array<Tile>({
     {128, 160, 64},
     {128, 160, 64, kPairDown | kSharing},
     {128, 128, 64, kPairAcross},
+    {128, 128, 64, kPairDown},
     {128, 128, 64, kPairAcross | kSharing},
     {128, 128, 64, kPairDown | kSharing},
     {128, 112, 64, kPairDown},
@@ -57,15 +58,14 @@ constexpr auto kWarpgroupTiles = std::to_array<Tile>({
     {128, 80, 64, kPairDown},
     {128, 80, 64},
     {128, 64, 64, kPairDown},
-    {128, 64, 64},
+    {64, 128, 64},
     {64, 128, 64, kPairDown | kSharing},
     {64, 128, 64, kSharing},
+    {128, 48, 64},
     {64, 96, 64},
-    {64, 64, 64},
     {64, 64, 128, kSharing},
     {64, 48, 128},
     {64, 32, 128, kSharing},
-    {128, 224, 64, kSwapped},
     {128, 16, 64, kSwapped | kLean | kSharing},
     {64, 32, 128, kSwapped},
     {64, 32, 128, kSwapped | kSharing},
@@ -101,8 +101,8 @@ GemmConfig configured(const Tile& tile, int element_bytes, bool by_warpgroups, c
   // Stages get what the barriers and two strips of the output leave.
   constexpr int64_t kMostStages = 16;
   constexpr int64_t kBarrierBytes = 256;
-  config.threads = tile.m == 256 ? 256 : 2 * tile.m;
-  const int64_t strips = tile.n <= 32 ? 0 : std::min(tile.n, tile.n % 64 == 0 && tile.m < 256 ? 128 : 64);
+  config.threads = 2 * tile.m;
+  const int64_t strips = tile.n <= 32 ? 0 : std::min(tile.n, tile.n % 64 == 0 ? 128 : 64);
   config.stages =
       static_cast<int>(std::min((budget - kBarrierBytes - strips * tile.m * element_bytes) / stage_bytes, kMostStages));
   return config;
