@@ -359,6 +359,18 @@ def test_random_numbers_are_philox(device):
     assert abs(normal.std() - 1) < 0.1
 
 
+def test_an_assert_that_no_kernel_would_check_is_refused():
+    n = T.dynamic("n")
+
+    def late(x: T.Tensor((n,), "int32")):
+        with T.Kernel(1, threads=1):
+            x[0] = 1
+        assert n < 3, "too long"
+
+    with pytest.raises(RuntimeError, match=r"test_language_tiles.py:\d+: too long: no kernel follows this assert"):
+        T.prim_func(late)
+
+
 def test_print_and_assert(device, capfd, request):
     n = T.dynamic("n")
 

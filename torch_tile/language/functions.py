@@ -75,6 +75,9 @@ def _param(trace: Trace, name: str, argument: Buffer | Value | ptr, *, is_output
 
 
 def _finish(trace: Trace, arguments: Mapping[str, Buffer | Value | ptr], out_idx: tuple[int, ...] = ()) -> PrimFunc:
+    if trace.checked_assertions < len(trace.assertions):
+        _, message = trace.assertions[-1]
+        raise TraceError(f"{message}: no kernel follows this assert to check it. Move it before T.Kernel")
     params = [_param(trace, name, argument) for name, argument in arguments.items()]
     params += [_param(trace, output.name, output, is_output=True) for output in trace.outputs]
     scalars = [param.variable for param in params if param.variable is not None]

@@ -45,6 +45,7 @@ class Kernel:
         trace.kernel = self
         for condition, message in trace.assertions:
             abort_unless(condition, message)
+        trace.checked_assertions = len(trace.assertions)
         indices = get_block_bindings()
         return indices[0] if self.rank == 1 else tuple(indices[: self.rank])
 

@@ -77,6 +77,7 @@ class Trace:
     index_type: DType = INT32
     # Conditions on sizes and scalars, from outside any kernel. Later kernels check them.
     assertions: list[tuple[Value, str]] = field(default_factory=list)
+    checked_assertions: int = 0
     # The name that the value being computed will be assigned to.
     next_name: str | None = None
     # Whether the expression being traced is evaluated only under a run-time condition.
