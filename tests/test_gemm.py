@@ -1,6 +1,7 @@
 """The values of torch.ops.tile.gemm, on every target."""
 
 import re
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -139,6 +140,29 @@ def test_long_sums_are_accurate_and_repeat_bit_for_bit(device):
 def test_more_tiles_than_multiprocessors(chip, units):
     with torch_tile.simulate(chip, units=units):
         check_gemm_exactly(integers(520, 256, dtype=half), integers(392, 256, dtype=half).t())
+
+
+SCHEDULES = [
+    "tile_m=128 tile_n=256 stages=4 threads=256 cluster_m=2",
+    "tile_m=192 tile_n=128 stages=4 threads=384 cluster_n=2",
+    "tile_m=128 tile_n=32 stages=11 threads=256 cluster_n=2",
+    "tile_m=128 tile_n=160 stages=5 threads=256 cluster_m=2 sharers=3",
+    "tile_m=64 tile_n=64 tile_k=128 stages=6 sharers=5",
+    "tile_m=64 tile_n=16 tile_k=128 stages=5 swapped=1 sharers=6",
+]
+
+
+@pytest.mark.parametrize("where", ["simulated", *["cuda"] * torch.cuda.is_available()])
+@pytest.mark.parametrize("layout", ["nt", "tn"])
+@pytest.mark.parametrize("config", SCHEDULES)
+def test_clusters_shared_tiles_and_edge_tiles(config, layout, where):
+    device = "cuda" if where == "cuda" else "cpu"
+    a, b = (x.random_(-3, 4) for x in operands(264, 328, 520, half, device, layout))
+    with (
+        _testing.force_gemm_config(config),
+        nullcontext() if where == "cuda" else torch_tile.simulate("sm_90a", units=6),
+    ):
+        check_gemm_exactly(a, b, integers(328, dtype=half, device=device))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="too large to simulate")

@@ -1,4 +1,4 @@
-// A model of a GEMM's time on a GPU. Its constants are microseconds, fitted by least squares to 16-bit products on an
+// A model of a GEMM's time on a GPU. Its constants are microseconds, fitted to 16-bit products on an
 // H100 (docs/performance.md). Other chips and types borrow them, with only the rate of arithmetic changed.
 #include <algorithm>
 #include <cmath>
@@ -40,7 +40,7 @@ constexpr double kMostReaders = 6.66;
 // Once for a launch or a tile. Sums count in thousands.
 constexpr double kLaunch = 1.26;
 constexpr double kClusterStart = 0.069;
-constexpr double kNoEarlyStart = 0.093;  // with no room beside its predecessor
+constexpr double kNoEarlyStart = 0.3;  // with no room beside its predecessor
 constexpr double kPerSumStored = 0.0139;
 constexpr double kPerSumDrained = 0.0217;
 constexpr double kPerStrip = 0.043;
