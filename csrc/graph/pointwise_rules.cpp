@@ -46,7 +46,8 @@ Expr add(Element& e) {
 Expr multiply(Element& e) { return is_bool(e) ? e.operand(0) && e.operand(1) : term(e, 0) * second_factor(e); }
 
 Expr divide(Element& e) {
-  if (e.on_cpu() || !e.from_host(1)) return term(e, 0) / second_factor(e);
+  // A dividend from the host is rounded to the operands' type, even on a GPU.
+  if (e.on_cpu() || !e.from_host(1)) return e.operand(0) / second_factor(e);
   const Expr reciprocal = real_constant(Scalar::F64, 1) / convert(Scalar::F64, e.raw(1));
   return e.operand(0) * convert(e.number(1)->type.scalar, reciprocal);
 }
