@@ -9,20 +9,18 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import shapes
 import torch
-from timing import Product, Replay, Shape
+from timing import Product, Replay, Shape, alternate, host_microseconds
 
 import torch_tile  # noqa: F401
 
 OURS: Product = torch.ops.tile.gemm
 PEER: Product = torch.mm
-ROUNDS = 6
-ROUND_MICROSECONDS = 20_000
 CHECKED_ROWS = 64
 
 
@@ -36,39 +34,21 @@ def check(a: torch.Tensor, b: torch.Tensor) -> None:
         sys.exit(f"wrong result for {tuple(a.shape)} @ {tuple(b.shape)}: error {ours:.2e}, torch.mm's {peer:.2e}")
 
 
-def alternate(ours: Callable[[], float], peer: Callable[[], float]) -> tuple[float, float]:
-    """Medians over rounds that take turns going first, since a hot chip slows down."""
-    times: dict[Callable[[], float], list[float]] = {ours: [], peer: []}
-    for turn in range(ROUNDS):
-        for measure in (ours, peer) if turn % 2 else (peer, ours):
-            times[measure].append(measure())
-    return statistics.median(times[ours]), statistics.median(times[peer])
-
-
-def device_times(shape: Shape) -> tuple[float, float]:
+def device_times(shape: Shape) -> list[float]:
     operands = shape.rotating_operands()
     check(*operands[0])
     ours, peer = Replay(OURS, operands), Replay(PEER, operands)
-    replays = max(round(ROUND_MICROSECONDS / (ours.microseconds(1) * ours.calls)), 2)
+    replays = ours.replays_in_a_round()
     return alternate(lambda: ours.microseconds(replays), lambda: peer.microseconds(replays))
 
 
-def wall_times(shape: Shape, device: str, calls: int) -> tuple[float, float]:
+def wall_times(shape: Shape, device: str, calls: int) -> list[float]:
     a, b = shape.operands(device)
     check(a, b)
-
-    def microseconds(product: Product) -> float:
-        if device == "cuda":
-            torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            product(a, b)
-        return (time.perf_counter() - start) * 1e6 / calls
-
-    return alternate(lambda: microseconds(OURS), lambda: microseconds(PEER))
+    return alternate(*(partial(host_microseconds, partial(product, a, b), calls) for product in (OURS, PEER)))
 
 
-def compare(title: str, cases: list[Shape], times: Callable[[Shape], tuple[float, float]] = device_times) -> None:
+def compare(title: str, cases: list[Shape], times: Callable[[Shape], list[float]] = device_times) -> None:
     print(f"\n{title:<40}{'ours, us':>10}{'torch.mm':>10}{'TFLOP/s':>9}{'speed':>8}")
     speeds = []
     for shape in cases:

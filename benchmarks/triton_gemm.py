@@ -1,4 +1,4 @@
-"""A plain Triton GEMM, as the peer for compile time."""
+"""Plain Triton kernels, as the peers for compile time and for the cost of a launch."""
 
 import torch
 import triton
@@ -23,6 +23,12 @@ def _gemm(a, b, c, m, n, k, TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr
 @triton.jit
 def _clear(x):
     tl.store(x, 0.0)
+
+
+@triton.jit
+def add(x, y, out, TILE: tl.constexpr):
+    i = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    tl.store(out + i, tl.load(x + i) + tl.load(y + i))
 
 
 def warm_up() -> None:
