@@ -51,9 +51,10 @@ struct AttentionHooks {
   MaskMod mask_mod;
   // The score that the softmax takes, from the scaled one.
   std::function<Expr(Builder&, const ScoreIndex&, const Expr& score)> score_mod;
-  // The gradient of the scaled score, given that of the modified one. Runs once for each score that is not skipped, so
-  // it may also add to the gradients of whatever score_mod reads.
+  // The gradient of the scaled score, given that of the modified one. Without it the two are equal.
   std::function<Expr(Builder&, const ScoreIndex&, const Expr& score, const Expr& gradient)> score_gradient;
+  // Is told the gradient of each modified score that is not skipped, once, for whatever else score_mod reads.
+  std::function<void(Builder&, const ScoreIndex&, const Expr& score, const Expr& gradient)> on_gradient;
   // Dropout: whether a weight stays, and what those that stay are multiplied by.
   std::function<Expr(Builder&, const ScoreIndex&)> keeps;
   Expr kept_factor;
@@ -67,7 +68,7 @@ struct AttentionSizes {
   int64_t batch = 1;
   int64_t heads = 1;
   int64_t key_heads = 1;  // divides `heads`
-  int64_t queries = 1;    // of the longest sequence
+  int64_t queries = 1;    // of the longest sequence; at most 2^29
   int64_t keys = 1;       // likewise
   int64_t all_queries = 1;
   int64_t width = 1;  // of queries and keys; at most 512
@@ -83,9 +84,12 @@ struct AttentionTensors {
   // f32 [outer, head, row]: the log of the softmax's denominator, and minus infinity where a query sees nothing.
   // Optional in the forward pass.
   Buffer lse;
+  // Optional, and only with score_mod: what rounding took from `lse`, which is all of the log of the key count where
+  // a mask adds a huge number to a whole row.
+  Buffer lse_remainder;
 };
 
-// Of the tensors above. That of `lse` is optional.
+// Of the tensors above. That of `lse` is optional, and its remainder has none.
 using AttentionGradients = AttentionTensors;
 
 }  // namespace tile
