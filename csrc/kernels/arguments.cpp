@@ -34,6 +34,13 @@ Divisor Arguments::divisor(const std::string& name, int64_t value) {
   return {std::move(divisor), std::move(multiplier), add(name + "_shift", Scalar::U32, {}, shift)};
 }
 
+Expr Arguments::real(std::string name, double value) {
+  values_.push_back(std::bit_cast<uint32_t>(static_cast<float>(value)));
+  return program_.scalars.emplace_back(data_variable(std::move(name), Scalar::F32));
+}
+
+Expr Arguments::word(std::string name, uint32_t value) { return add(std::move(name), Scalar::U32, {}, value); }
+
 Expr Arguments::add(std::string name, Scalar scalar, Bounds bounds, int64_t value) {
   ensure(bounds.min <= value && value % bounds.multiple_of == 0, "an argument keeps what its bounds promise");
   values_.push_back(value);

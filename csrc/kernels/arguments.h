@@ -31,6 +31,8 @@ class Arguments {
   Expr size(std::string name, int64_t value, int64_t least = 1, int64_t multiple_of = 1);
   Expr stride(std::string name, int64_t value, int64_t multiple_of = 1);
   Divisor divisor(const std::string& name, int64_t value);
+  Expr real(std::string name, double value);  // f32
+  Expr word(std::string name, uint32_t value);
 
  private:
   Expr add(std::string name, Scalar scalar, Bounds bounds, int64_t value);

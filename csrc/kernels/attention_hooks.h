@@ -73,6 +73,8 @@ struct AttentionSizes {
   int64_t all_queries = 1;
   int64_t width = 1;  // of queries and keys; at most 512
   int64_t value_width = 1;
+
+  bool operator==(const AttentionSizes&) const = default;
 };
 
 // Global buffers indexed [outer, head, row, column], whose rows a GPU can read in aligned vectors of 16 bytes.
