@@ -267,6 +267,7 @@ class NvidiaEmitter final : public Emitter {
       case Opcode::PrefetchTensorMap: return ptx("prefetch.tensormap [$0];", {tensor_maps_.at(number(0))});
       case Opcode::BulkPrefetch: return emit_bulk_prefetch(instruction);
       case Opcode::BulkLoad: return emit_bulk_load(instruction);
+      case Opcode::BulkAdd:
       case Opcode::BulkStore: return emit_bulk_store(instruction);
       case Opcode::BulkCommit: return ptx("cp.async.bulk.commit_group;");
       case Opcode::BulkWait:
@@ -444,8 +445,9 @@ class NvidiaEmitter final : public Emitter {
     Values operands = {tensor_maps_.at(immediate(instruction.inputs.at(0))), value(instruction.inputs.at(1))};
     const Values origin = coordinates(instruction, 2);
     append(operands, origin);
-    ptx(tile::format("cp.async.bulk.tensor.{}d.global.shared::cta.bulk_group [$0, {}], [$1];", origin.size(),
-                     operand_list(2, origin.size())),
+    const bool adds = instruction.opcode == Opcode::BulkAdd;
+    ptx(tile::format("cp{}.async.bulk.tensor.{}d.global.shared::cta{}.bulk_group [$0, {}], [$1];",
+                     adds ? ".reduce" : "", origin.size(), adds ? ".add" : "", operand_list(2, origin.size())),
         operands);
   }
 

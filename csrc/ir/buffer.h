@@ -29,6 +29,7 @@ struct BufferNode {
   Exprs strides;                 // global only: i64 elements, not negative
   int64_t alignment = 1;         // of the first element, in bytes
   bool spans_cluster = false;    // a fragment that the blocks of a cluster hold together
+  bool by_wave = false;          // shared memory in which each wave has its own part, and orders its own accesses
   std::optional<Layout> layout;  // shared buffers and fragments, once inferred
   int64_t address = -1;          // a shared buffer's byte offset in the block's memory, once planned
   Expr outside;                  // global only: a constant for reads outside the shape to give in place of zero

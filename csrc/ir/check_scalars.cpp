@@ -79,6 +79,7 @@ Signature signature_of(Opcode opcode) {
     case Opcode::PrefetchTensorMap: return {"M"};
     case Opcode::BulkLoad: return {"MxxC", 0, 0, true};
     case Opcode::BulkPrefetch: return {"M", 0, 0, true};
+    case Opcode::BulkAdd:
     case Opcode::BulkStore: return {"Mx", 0, 0, true};
     case Opcode::WarpgroupFence: return {"", 0, kAny};
     case Opcode::WarpgroupMma: return {"CxxxCC", 1, 1};

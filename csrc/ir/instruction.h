@@ -54,6 +54,7 @@ enum class Opcode : uint8_t {
   BulkPrefetch,       // <- MAP, coordinates... Into the cache, so it reads nothing that the kernel could see
   BulkLoad,           // <- MAP, shared address, mbarrier address, MULTICAST_MASK (0 for none), coordinates...
   BulkStore,          // <- MAP, shared address, coordinates...
+  BulkAdd,            // likewise, but adds f32 elements atomically
   BulkCommit,
   // <- PENDING, READS_ONLY. All but the newest PENDING groups are done, or with READS_ONLY have read their source.
   BulkWait,

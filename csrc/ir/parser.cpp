@@ -233,8 +233,8 @@ class Parser {
       node.strides = dense_global_buffer("", node.scalar, node.shape)->strides;
     options([&] {
       return option("align", node.alignment) || flag("spans_cluster", node.spans_cluster) ||
-             option("layout", node.layout) || option("address", node.address) || option("outside", node.outside) ||
-             option("views", node.base);
+             flag("by_wave", node.by_wave) || option("layout", node.layout) || option("address", node.address) ||
+             option("outside", node.outside) || option("views", node.base);
     });
     Buffer result = make_buffer(std::move(node));
     exprs_.buffers.declare(in_, name, result);

@@ -293,6 +293,7 @@ class Printer {
     if (buffer->scope == Scope::Global || !buffer->strides.empty()) put(" strides ", buffer->strides);
     put_option("align", buffer->alignment, syntax::default_alignment(buffer->scope, buffer->scalar));
     put_flag("spans_cluster", buffer->spans_cluster);
+    put_flag("by_wave", buffer->by_wave);
     if (buffer->layout) put(" ", *buffer->layout);
     put_option("address", buffer->address, -1);
     if (buffer->outside.defined()) put(" outside ", buffer->outside);

@@ -30,6 +30,13 @@ bool has_tensor_map(const Region& global, int inner, bool stores) {
 
 }  // namespace
 
+size_t index_of(Kernel& kernel, const TensorMap& map) {
+  const auto found = std::ranges::find(kernel.tensor_maps, map);
+  if (found != kernel.tensor_maps.end()) return found - kernel.tensor_maps.begin();
+  kernel.tensor_maps.push_back(map);
+  return kernel.tensor_maps.size() - 1;
+}
+
 Exprs BulkPlan::position(const Expr& index) const {
   Exprs result;
   int64_t weight = 1;

@@ -17,6 +17,9 @@ struct BulkPlan {
   Exprs position(const Expr& index) const;
 };
 
+// Adds the map to the kernel's, unless it is there.
+size_t index_of(Kernel& kernel, const TensorMap& map);
+
 // Nothing if the copy breaks one of the engine's rules. The boxes divide evenly among `sharers` blocks.
 std::optional<BulkPlan> plan_bulk_copy(const Copy& copy, int sharers = 1);
 

@@ -35,7 +35,7 @@ bool are_apart(const Region& a, const Region& b) {
 
 bool conflict(const Touch& a, const Touch& b) {
   if (!a.writes && !b.writes) return false;
-  if (a.buffer == b.buffer && a.commutes && b.commutes) return false;
+  if (a.buffer == b.buffer && (a.buffer->by_wave || (a.commutes && b.commutes))) return false;
   if (a.buffer == b.buffer) return !a.region || !b.region || !are_apart(*a.region, *b.region);
   const BufferNode& x = *a.buffer;
   const BufferNode& y = *b.buffer;

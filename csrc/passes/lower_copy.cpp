@@ -1,18 +1,9 @@
-#include <algorithm>
-
 #include "passes/bulk_copies.h"
 #include "passes/parallel_loops.h"
 #include "passes/tile_lowering.h"
 
 namespace tile {
 namespace {
-
-size_t index_of(Kernel& kernel, const TensorMap& map) {
-  const auto found = std::ranges::find(kernel.tensor_maps, map);
-  if (found != kernel.tensor_maps.end()) return found - kernel.tensor_maps.begin();
-  kernel.tensor_maps.push_back(map);
-  return kernel.tensor_maps.size() - 1;
-}
 
 void lower_bulk_copy(const TileLowering& context, const Copy& copy) {
   const int sharers = copy.multicast ? context.kernel.cluster : 1;

@@ -61,17 +61,21 @@ class ReduceLowering {
     const std::vector<int64_t> into =
         local_registers(source_, result_, {plan_.kept_dims, Shape(result_.rank(), 0)}).value();
     const Expr own = context_.thread_coordinates(source_, context_.team.thread())[reduce_.dim];
-    std::vector<bool> started(count_, false);
+    std::vector<Exprs> terms(count_);
     for (int64_t i = 0; i < source_.size(Axis::Register); ++i) {
       const Expr inside = own + source_.coordinates(Axis::Register, i)[reduce_.dim] < source_.shape()[reduce_.dim];
-      const Expr value =
-          select(inside, cast(plan_.scalar, load(context_.registers.of(reduce_.source), {i})), identity());
-      if (started[into[i]]) {
-        add(totals_, into[i], value);
-      } else {
-        b_.store(totals_, {into[i]}, value);
-      }
-      started[into[i]] = true;
+      terms[into[i]].push_back(
+          select(inside, cast(plan_.scalar, load(context_.registers.of(reduce_.source), {i})), identity()));
+    }
+    // Independent chains hide each other's latency.
+    constexpr int64_t kChains = 4;
+    const size_t chains = ceil_div(kChains, count_);
+    for (int64_t i = 0; i < count_; ++i) {
+      Exprs& row = terms[i];
+      for (size_t j = chains; j < row.size(); ++j)
+        row[j % chains] = b_.let("partial", apply(reduce_.combine, {row[j % chains], row[j]}));
+      b_.store(totals_, {i}, row[0]);
+      for (size_t j = 1; j < std::min(chains, row.size()); ++j) add(totals_, i, row[j]);
     }
   }
 

@@ -15,7 +15,7 @@ bool touches_global_memory(const Stmt& stmt) {
     if (found) return;
     const auto* instruction = inner.as<Instruction>();
     const Opcode opcode = instruction != nullptr ? instruction->opcode : Opcode::Barrier;
-    found = opcode == Opcode::BulkLoad || opcode == Opcode::BulkStore ||
+    found = opcode == Opcode::BulkLoad || opcode == Opcode::BulkStore || opcode == Opcode::BulkAdd ||
             std::ranges::any_of(own_accesses(inner), [](const Access& a) { return a.buffer->scope == Scope::Global; });
   });
   return found;

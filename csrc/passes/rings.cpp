@@ -20,11 +20,13 @@ bool is_async_product(const Stmt& stmt) {
 
 // Where the statement at `use` has surely finished with its operands.
 std::optional<size_t> completion(const Block& block, size_t use) {
-  bool nested_async = false;
-  for (const Block* child : children(block[use])) {
-    walk(*child, [&](const Stmt& inner) { nested_async |= is_async_product(inner); });
-  }
-  if (!nested_async && !is_async_product(block[use])) return use;
+  const auto leaves_running = [](const Block* child) {
+    for (size_t i = 0; i < child->size(); ++i) {
+      if (!completion(*child, i)) return true;
+    }
+    return false;
+  };
+  if (!is_async_product(block[use]) && std::ranges::none_of(children(block[use]), leaves_running)) return use;
   int newer = 0;
   for (size_t i = use + 1; i < block.size(); ++i) {
     if (const auto* wait = block[i].as<GemmWait>(); wait != nullptr && wait->pending <= newer) return i;

@@ -97,7 +97,8 @@ bool starts_afresh(const Usage& usage, const Survey& survey) {
   const auto* copy = usage.first_user->as<Copy>();
   const bool is_pipeline_ring = copy != nullptr && copy->mode == CopyMode::Async;
   const bool dominates = survey.blocks.at(usage.first_block).holds(usage.used);
-  return !usage.prefetched && (is_pipeline_ring || (dominates && overwrites(*usage.first_user, usage.buffer)));
+  return !usage.prefetched && !usage.buffer->by_wave &&
+         (is_pipeline_ring || (dominates && overwrites(*usage.first_user, usage.buffer)));
 }
 
 }  // namespace
@@ -113,7 +114,7 @@ SharedLifetimes::SharedLifetimes(const Kernel& kernel) {
       live = {std::min(live.first, loop.first), std::max(live.last, loop.last)};
     }
     if (usage.prefetched || usage.other_role) live.first = 0;
-    if (usage.other_role) live.last = survey.clock;
+    if (usage.other_role || usage.buffer->by_wave) live.last = survey.clock;
     lifetimes_.push_back({usage.buffer, live});
   }
   spans_ = std::move(survey.spans);

@@ -46,6 +46,18 @@ void Team::on_leader(Builder& b, Builder::Body body) const {
   }
 }
 
+void for_each_team(Kernel& kernel, const Target& target, FunctionRef<void(Block&, const Team&)> process) {
+  const Team everyone = Team::of_block(kernel, target);
+  bool has_roles = false;
+  for (Stmt& stmt : kernel.body) {
+    auto* split = stmt.as<Roles>();
+    has_roles |= split != nullptr;
+    for (size_t i = 0; split != nullptr && i < split->roles.size(); ++i)
+      process(split->roles[i].body, everyone.of_role(*split, i));
+  }
+  if (!has_roles) process(kernel.body, everyone);
+}
+
 void rewrite_by_team(Kernel& kernel, const Target& target, FunctionRef<void(Stmt&, Block&, const Team&)> replace) {
   for_each_part(kernel, target, [&](Block& part, const Team& team) {
     rewrite(part, [&](Stmt& stmt, Block& out) { replace(stmt, out, team); });

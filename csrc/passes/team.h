@@ -28,6 +28,8 @@ struct Team {
   void on_leader(Builder& b, Builder::Body body) const;
 };
 
+// The body of each role, or of the kernel if it has none.
+void for_each_team(Kernel& kernel, const Target& target, FunctionRef<void(Block&, const Team&)> process);
 // `rewrite` of ir/walk.h over a kernel, telling each statement who runs it.
 void rewrite_by_team(Kernel& kernel, const Target& target, FunctionRef<void(Stmt&, Block&, const Team&)> replace);
 void walk_by_team(Kernel& kernel, const Target& target, FunctionRef<void(Stmt&, const Team&)> visitor);

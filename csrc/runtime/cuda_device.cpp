@@ -48,8 +48,9 @@ class RelaxedCaptureScope {
   cuda::CaptureMode mode_ = cuda::CaptureMode::Relaxed;
 };
 
-// The engine only moves bits, so the size is all that matters.
+// The engine adds only f32. Of other types it moves the bits, so the size is all that matters.
 cuda::DataType data_type_for(Scalar scalar) {
+  if (scalar == Scalar::F32) return cuda::DataType::F32;
   switch (byte_size(scalar)) {
     case 1: return cuda::DataType::U8;
     case 2: return cuda::DataType::U16;

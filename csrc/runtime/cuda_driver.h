@@ -16,7 +16,7 @@ enum class DeviceAttribute { Multiprocessors = 16, CapabilityMajor = 75, Capabil
 enum class FunctionAttribute { MaxDynamicSharedBytes = 8, NonPortableClusterSize = 14 };
 enum class LaunchAttributeId { Cooperative = 2, ClusterDimension = 4, ProgrammaticStreamSerialization = 6 };
 enum class CaptureMode { Relaxed = 2 };
-enum class DataType { U8 = 0, U16 = 1, U32 = 2, U64 = 4 };
+enum class DataType { U8 = 0, U16 = 1, U32 = 2, U64 = 4, F32 = 7 };
 enum class Interleave { None = 0 };
 enum class Swizzle { None = 0, Bytes32 = 1, Bytes64 = 2, Bytes128 = 3 };
 enum class L2Promotion { Bytes128 = 2 };

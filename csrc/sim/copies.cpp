@@ -10,6 +10,15 @@ namespace {
 constexpr int kChunkBytes = 16;
 constexpr int kBoxAlignment = 128;
 
+void add_floats(uint8_t* sums, const uint8_t* terms, size_t bytes) {
+  std::array<float, kChunkBytes / sizeof(float)> a = {};
+  auto b = a;
+  std::memcpy(a.data(), sums, bytes);
+  std::memcpy(b.data(), terms, bytes);
+  std::ranges::transform(a, b, a.begin(), std::plus());
+  std::memcpy(sums, a.data(), bytes);
+}
+
 }  // namespace
 
 // Sixteen bytes of a box, of which the first `inside` lie inside the tensor.
@@ -72,7 +81,7 @@ std::vector<Cluster::BoxChunk> Cluster::box_chunks(const Wave& wave, const Call&
     fault(wave, "misaligned: {} starts at element {} of a row of {}, which is not on a multiple of {} bytes", issuer(),
           origin[0], buffer_name(map.array->buffer), kChunkBytes);
   }
-  if (call.opcode == Opcode::BulkStore && std::ranges::min(origin) < 0) {
+  if (call.opcode != Opcode::BulkLoad && std::ranges::min(origin) < 0) {
     fault(wave, "out of bounds: {} starts at coordinate {} of {}, and only loads may start below zero", issuer(),
           std::ranges::min(origin), buffer_name(map.array->buffer));
   }
@@ -129,12 +138,22 @@ void Cluster::bulk_store(Wave& wave, const Call& call, int lane) {
   const Operand& from = call.inputs[1];
   Event read = event(wave, lane_bit(lane), call, from.buffer, false);
   Event write = event(wave, lane_bit(lane), call, map.array->buffer, true);
+  write.is_atomic = call.opcode == Opcode::BulkAdd;
+  if (write.is_atomic && map.array->buffer->scalar != Scalar::F32) {
+    fault(wave, "{} adds f32, which {} does not hold", name_of(call.opcode), buffer_name(map.array->buffer));
+  }
   enqueue(read, wave.threads[lane].bulk_reads);
   enqueue(write, wave.threads[lane].bulk_writes);
   for (const BoxChunk& chunk : chunks) {
     if (chunk.inside == 0) continue;
     const uint8_t* shared = access(wave, read, {wave.rank, chunk.shared, chunk.inside, from.buffer_bytes}, kChunkBytes);
-    std::memcpy(access(wave, write, *map.array, chunk.global, chunk.inside, kChunkBytes, shared), shared, chunk.inside);
+    uint8_t* global =
+        access(wave, write, *map.array, chunk.global, chunk.inside, kChunkBytes, write.is_atomic ? nullptr : shared);
+    if (write.is_atomic) {
+      add_floats(global, shared, chunk.inside);
+    } else {
+      std::memcpy(global, shared, chunk.inside);
+    }
   }
   oblige(wave.rank, read);
 }

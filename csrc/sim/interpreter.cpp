@@ -193,6 +193,7 @@ bool Cluster::call(Wave& wave, const Call& call) {
       for (const int lane : lanes) bulk_load(wave, call, lane);
       break;
     case Opcode::BulkStore:
+    case Opcode::BulkAdd:
       for (const int lane : lanes) bulk_store(wave, call, lane);
       break;
     case Opcode::BulkCommit:

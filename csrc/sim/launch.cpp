@@ -152,7 +152,7 @@ void Launch::track_written_arrays() {
     }
   }
   for (const Call& call : code.calls) {
-    if (call.opcode == Opcode::BulkStore) {
+    if (call.opcode == Opcode::BulkStore || call.opcode == Opcode::BulkAdd) {
       const Register map = call.inputs[0].registers[0];
       maps.at(code.constants.at(static_cast<size_t>(-1 - map) * target.wave_size)).array->is_tracked = true;
     } else if (call.opcode == Opcode::Signal || call.opcode == Opcode::AwaitSignal) {

@@ -25,6 +25,7 @@ bool offers(const Target& target, Opcode opcode) {
     case Opcode::BulkPrefetch:
     case Opcode::BulkLoad:
     case Opcode::BulkStore:
+    case Opcode::BulkAdd:
     case Opcode::BulkCommit:
     case Opcode::BulkWait:
     case Opcode::AsyncProxyFence: return target.bulk_copy;

@@ -40,6 +40,7 @@ static_assert(matches(cuda::FunctionAttribute::NonPortableClusterSize,
 static_assert(matches(cuda::DataType::U8, CU_TENSOR_MAP_DATA_TYPE_UINT8));
 static_assert(matches(cuda::DataType::U32, CU_TENSOR_MAP_DATA_TYPE_UINT32));
 static_assert(matches(cuda::DataType::U64, CU_TENSOR_MAP_DATA_TYPE_UINT64));
+static_assert(matches(cuda::DataType::F32, CU_TENSOR_MAP_DATA_TYPE_FLOAT32));
 static_assert(matches(cuda::Swizzle::None, CU_TENSOR_MAP_SWIZZLE_NONE));
 static_assert(matches(cuda::Swizzle::Bytes32, CU_TENSOR_MAP_SWIZZLE_32B));
 static_assert(matches(cuda::Swizzle::Bytes64, CU_TENSOR_MAP_SWIZZLE_64B));
