@@ -1,0 +1,119 @@
+#include "kernels/attention_config.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace tile {
+namespace {
+
+constexpr int kWarpgroupThreads = 128;
+constexpr int kWarpgroupRows = 64;
+constexpr int kMatrixRows = 16;  // of a wave's matrix instruction
+
+bool has_warpgroup_products(Scalar scalar, const Target& target) {
+  return std::ranges::any_of(target.matrix_instructions, [&](const MatrixInstruction& instruction) {
+    return instruction.is_warpgroup() && instruction.operand == scalar && !instruction.tf32;
+  });
+}
+
+AttentionConfig with_widths(const AttentionSizes& sizes, int64_t granule) {
+  return {.tile_width = static_cast<int>(round_up(sizes.width, granule)),
+          .tile_value_width = static_cast<int>(round_up(sizes.value_width, granule))};
+}
+
+// Shrinks the tiles until they fit. A block holds `own` rows of `own_width`, and `streamed` rows of both widths in
+// each stage. Up to `score_tiles` tiles of scores pass through shared memory.
+void fit_shared_memory(AttentionConfig& config, int& own, int own_width, int& streamed, int score_tiles, Scalar scalar,
+                       const Target& target) {
+  constexpr int64_t kForBarriersAndRowSums = 3072;
+  const auto fits = [&] {
+    const int elements = own * own_width + config.stages * streamed * (config.tile_width + config.tile_value_width) +
+                         score_tiles * own * streamed;
+    return int64_t{elements} * byte_size(scalar) + kForBarriersAndRowSums <= target.shared_bytes_per_block;
+  };
+  while (!fits()) {
+    if (streamed > 2 * kMatrixRows) {
+      streamed /= 2;
+    } else if (config.stages > 1) {
+      --config.stages;
+    } else {
+      (own > streamed ? own : streamed) /= 2;
+    }
+  }
+}
+
+AttentionConfig forward_on_host(const AttentionSizes& sizes) {
+  AttentionConfig config = with_widths(sizes, 1);
+  config.tile_queries = 64;
+  config.tile_keys = 128;
+  return config;
+}
+
+AttentionConfig forward_by_waves(const AttentionSizes& sizes, const Target& target) {
+  constexpr int kWaves = 4;
+  AttentionConfig config = with_widths(sizes, 32);
+  const bool is_narrow = byte_size(sizes.scalar) == 2 && config.tile_value_width <= 128;
+  const int waves = config.tile_value_width > 256 ? 2 * kWaves : kWaves;
+  config.threads = waves * target.wave_size;
+  config.tile_queries = kWaves * kMatrixRows * (is_narrow && config.tile_value_width <= 64 ? 2 : 1);
+  config.tile_keys = is_narrow ? 64 : 32;
+  fit_shared_memory(config, config.tile_queries, config.tile_width, config.tile_keys, 1, sizes.scalar, target);
+  return config;
+}
+
+AttentionConfig forward_by_warpgroups(const AttentionSizes& sizes, const Target& target) {
+  AttentionConfig config = with_widths(sizes, std::max(sizes.width, sizes.value_width) > 128 ? 64 : 32);
+  const int widest = std::max(config.tile_width, config.tile_value_width);
+  config.persistent = true;
+  config.threads = 2 * kWarpgroupThreads;
+  if (widest > 256) {
+    // The warpgroups halve the columns.
+    config.tile_value_width = static_cast<int>(round_up(config.tile_value_width, 128));
+    config.tile_queries = kWarpgroupRows;
+    fit_shared_memory(config, config.tile_queries, config.tile_width, config.tile_keys, 1, sizes.scalar, target);
+    return config;
+  }
+  config.overlap = true;
+  config.tile_queries = 2 * kWarpgroupRows;
+  config.tile_keys = widest <= 128 ? 128 : widest <= 192 ? 96 : 64;
+  config.own_stages = widest <= 128 ? 2 : 1;
+  return config;
+}
+
+}  // namespace
+
+
+AttentionConfig choose_forward_config(const AttentionSizes& sizes, const AttentionHooks& /*hooks*/,
+                                      const Target& target) {
+  if (target.is_sequential()) return forward_on_host(sizes);
+  AttentionConfig config = has_warpgroup_products(sizes.scalar, target) ? forward_by_warpgroups(sizes, target)
+                                                                        : forward_by_waves(sizes, target);
+  return config;
+}
+
+AttentionConfig choose_backward_config(const AttentionSizes& sizes, GradientOwner owner, const Target& target) {
+  if (target.is_sequential()) return with_widths(sizes, 1);
+  const int64_t widest = std::max(sizes.width, sizes.value_width);
+  const bool by_warpgroups = has_warpgroup_products(sizes.scalar, target) && widest <= 256;
+  AttentionConfig config = with_widths(sizes, !by_warpgroups ? 32 : widest <= 64 ? 64 : 128);
+  int& own = owner == GradientOwner::Keys ? config.tile_keys : config.tile_queries;
+  int& streamed = owner == GradientOwner::Keys ? config.tile_queries : config.tile_keys;
+  if (by_warpgroups) {
+    config.persistent = true;
+    config.threads = 2 * kWarpgroupThreads;
+    own = widest <= 128 || owner == GradientOwner::Queries ? 2 * kWarpgroupRows : kWarpgroupRows;
+    streamed = widest <= 64 ? 128 : 64;
+    config.overlap = widest > 64;
+  } else {
+    constexpr int kSumsPerThread = 128;
+    config.threads = 256;
+    const int rows = kSumsPerThread * config.threads / (config.tile_width + config.tile_value_width);
+    own = std::min(byte_size(sizes.scalar) == 2 ? 128 : 64, static_cast<int>(std::bit_floor<unsigned>(rows)));
+    streamed = widest <= 64 ? 64 : 32;
+  }
+  fit_shared_memory(config, own, config.tile_width + config.tile_value_width, streamed, by_warpgroups ? 2 : 3,
+                    sizes.scalar, target);
+  return config;
+}
+
+}  // namespace tile

@@ -1,0 +1,53 @@
+// A block owns some queries of one head, and streams past the keys that they may see.
+#include "kernels/attention_kernels.h"
+#include "kernels/attention_rows.h"
+#include "kernels/attention_schedule.h"
+#include "kernels/attention_tile.h"
+
+namespace tile {
+
+void add_attention_forward(Program& program, Arguments& arguments, const AttentionSizes& sizes,
+                           const AttentionTensors& tensors, const AttentionHooks& hooks, const Target& target) {
+  const AttentionConfig config = choose_forward_config(sizes, hooks, target);
+  const int64_t cluster_queries = int64_t{config.tile_queries} * config.cluster;
+  const VisitPlan plan(program, arguments, sizes, hooks, Streamed::Keys, cluster_queries, config.tile_keys);
+  const Divisor group = arguments.divisor("group", sizes.heads / sizes.key_heads);
+  const bool is_causal = hooks.band.after.defined() && !hooks.band.before.defined();
+  const AttentionSchedule schedule(
+      arguments,
+      {sizes.batch, sizes.heads, ceil_div(sizes.queries, cluster_queries),
+       is_causal ? CostTrend::Rising : CostTrend::Even,
+       ceil_div(sizes.keys * (sizes.width + sizes.value_width) * byte_size(sizes.scalar) * sizes.key_heads,
+                sizes.heads)},
+      config, target);
+
+  const auto body = [&](Builder& k, const AttentionWork& work) {
+    const Sequence sequence = hooks.locate(k, work.batch);
+    const Expr key_head = group.divide(k, work.head).first;
+    const Expr first = first_row(k, work.tile * config.cluster + cluster_rank(config.cluster), config.tile_queries);
+    const HeadRows own(sequence.queries, work.head, first);
+    const auto tiles_of = [&](const Buffer& tensor) {
+      return [&](Builder& b, const Expr& first_key, const Buffer& tile) {
+        HeadRows(sequence.keys, key_head, first_key).copy(b, tensor, tile);
+      };
+    };
+    QueryTile tile = {
+        .visits = plan.of(k, sequence, work.head, work.tile),
+        .load_queries = [&](Builder& b, const Buffer& queries) { own.copy(b, tensors.q, queries); },
+        .load_keys = tiles_of(tensors.k),
+        .load_values = tiles_of(tensors.v),
+        .index = [&](const Expr& row, const Expr& key) { return ScoreIndex{sequence, work.head, first + row, key}; },
+        .store = [&](Builder& b, const Expr& row, const Expr& column,
+                     const Expr& value) { b.store(tensors.out, own.at(row, column), value); }};
+    if (tensors.lse) {
+      tile.store_lse = [&](Builder& b, const Expr& row, const Expr& lse, const Expr& remainder) {
+        b.store(tensors.lse, own.at(row), lse);
+        if (tensors.lse_remainder) b.store(tensors.lse_remainder, own.at(row), remainder);
+      };
+    }
+    attend(k, sizes.scalar, config, hooks, tile);
+  };
+  program.kernels.push_back(schedule.kernel(format("attention_{}_{}", name_of(sizes.scalar), config.tile_width), body));
+}
+
+}  // namespace tile
