@@ -32,6 +32,10 @@ class Profiler:
     def __call__(self, *args: Any, **options: Any) -> Any:
         return self.kernel(*args, **options)
 
+    @property
+    def func(self) -> JITKernel:
+        return self.kernel
+
     def make_inputs(self, sizes: Mapping[str, int] | None = None) -> list[Any]:
         """`sizes` gives the dynamic sizes and scalar parameters, by name."""
         named = {str(name): value for name, value in (sizes or {}).items()}
