@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_tile import _C
 
@@ -59,6 +60,25 @@ def plan_gemm(
 ) -> GemmPlan:
     """What `torch.ops.tile.gemm` would run. With `chip`, no GPU is needed and the tensors may be on "meta"."""
     return GemmPlan(*_hooks.plan_gemm(a, b, bias, activation, out_dtype, chip))
+
+
+def plan_attention(call: Callable[[], object], chip: str) -> list[str]:
+    """The program of each pass of attention that `call` makes on "meta" tensors, as it would be for `chip`."""
+    plans = {
+        torch.ops.tile._attention_forward.default: _hooks.plan_attention_forward,
+        torch.ops.tile._attention_backward.default: _hooks.plan_attention_backward,
+    }
+    programs = []
+
+    class Planner(TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if op in plans:
+                programs.append(plans[op](*args, chip))
+            return op(*args, **(kwargs or {}))
+
+    with Planner():
+        call()
+    return programs
 
 
 def assemble(program: str, chip: str) -> list[_C.Binary]:

@@ -1,117 +1,45 @@
-// A block owns some queries of one head, and streams past the keys that they may see. The softmax of one step runs
-// while the matrix unit still multiplies the weights of the step before.
 #include "kernels/attention.h"
 
-#include <cmath>
-#include <limits>
-#include <numbers>
-
-#include "kernels/arguments.h"
+#include "kernels/attention_kernels.h"
+#include "kernels/attention_operands.h"
 
 namespace tile {
-namespace {
 
-constexpr int64_t kQueries = 128;
-constexpr int kThreads = 256;
-constexpr int kStages = 2;
-constexpr int64_t kMostHeads = 65535;  // the grid's second dimension
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
+bool has_aligned_rows(const AttentionOperand& operand, int64_t width) {
+  const int64_t vector = attention_vector(operand.scalar);
+  const auto [batch, head, row, column] = operand.strides;
+  return operand.alignment == 16 && width > 0 && width % vector == 0 && column == 1 && row % vector == 0 &&
+         head % vector == 0 && batch % vector == 0;
+}
 
-// A softmax over columns that arrive a tile at a time. It works in base 2.
-struct OnlineSoftmax {
-  Buffer peak = fragment_buffer("peak", Scalar::F32, {kQueries});
-  Buffer total = fragment_buffer("total", Scalar::F32, {kQueries});
-  Buffer decay = fragment_buffer("decay", Scalar::F32, {kQueries});  // of earlier weights, by the last update
+AttentionProgram build_attention(const AttentionProblem& problem, const Target& target) {
+  using enum AttentionProblem::Role;
+  AttentionProgram result;
+  AttentionBuilder attention(problem, target, result);
+  const AttentionTensors tensors = {attention.rows(kQ),   attention.rows(kK),   attention.rows(kV),
+                                    attention.rows(kOut), attention.rows(kLse), attention.rows(kLseRemainder)};
+  const AttentionGradients gradients = {attention.rows(kGradQ), attention.rows(kGradK), attention.rows(kGradV),
+                                        attention.rows(kGradOut), attention.rows(kGradLse)};
 
-  void start(Builder& k) const {
-    k.fill(peak, -kInfinity);
-    k.fill(total, 0);
+  AttentionHooks hooks;
+  hooks.locate = [&](Builder& b, const Expr& batch) {
+    if (attention.is_packed()) return locate_packed(b, attention.queries, attention.keys, batch);
+    const Expr& queries = attention.queries.longest;
+    return Sequence{batch, {batch, 0, queries}, {batch, 0, attention.keys.longest}, batch * queries};
+  };
+  add_score_hooks(attention, hooks);
+  if (attention.is_packed()) {
+    result.program.kernels.push_back(attention.is_backward()
+                                         ? check_packing(attention, {gradients.q}, {gradients.k, gradients.v})
+                                         : check_packing(attention, {tensors.out, tensors.lse}, {}));
   }
-
-  // Turns scores into weights, relative to the highest score so far.
-  void update(Builder& k, const Buffer& scores) const {
-    const auto exp2 = [](const Expr& x) { return apply(Op::FastExp2, {x}); };
-    k.copy(peak, decay);
-    k.reduce(Op::Max, scores, 1, peak, true);
-    k.parallel({kQueries}, [&](const Exprs& row) {
-      k.store(decay, row, exp2(load(decay, row) - load(peak, row)));
-      k.store(total, row, load(total, row) * load(decay, row));
-    });
-    k.parallel(scores->constant_shape(),
-               [&](const Exprs& at) { k.store(scores, at, exp2(load(scores, at) - load(peak, {at[0]}))); });
-    k.reduce(Op::Add, scores, 1, total, true);
+  if (attention.is_backward()) {
+    add_attention_backward(result.program, attention.arguments, problem.sizes, tensors, gradients, hooks,
+                           problem.deterministic, target);
+  } else {
+    add_attention_forward(result.program, attention.arguments, problem.sizes, tensors, hooks, target);
   }
-};
-
-}  // namespace
-
-Program build_causal_attention(Scalar element, int64_t head_size) {
-  const Expr heads = variable("heads", Scalar::I32, {1, kMostHeads});
-  const Expr length = variable("length", Scalar::I32, {1, Arguments::kLargestSize});
-  const auto tensor = [&](const char* name) { return dense_global_buffer(name, element, {heads, length, head_size}); };
-  const Buffer queries = tensor("q");
-  const Buffer keys = tensor("k");
-  const Buffer values = tensor("v");
-  const Buffer out = tensor("out");
-
-  // So that the tiles fit the smallest shared memory, 64 KiB.
-  const int64_t step_keys = head_size <= 64 ? 64 : 32;
-  const Buffer query_tile = shared_buffer("query_tile", element, {kQueries, head_size});
-  const Buffer key_tile = shared_buffer("key_tile", element, {step_keys, head_size});
-  const Buffer value_tile = shared_buffer("value_tile", element, {step_keys, head_size});
-  const Buffer scores = fragment_buffer("scores", Scalar::F32, {kQueries, step_keys});
-  const Buffer weights = fragment_buffer("weights", element, {kQueries, step_keys});
-  const Buffer sums = fragment_buffer("sums", Scalar::F32, {kQueries, head_size});
-  const OnlineSoftmax softmax;
-
-  Builder k;
-  const Expr head = block_index(1);
-  const Expr first = k.let("first", block_index(0) * kQueries, Bounds{0, Arguments::kLargestSize, kQueries});
-  const Expr steps = k.let("steps", ceil_div(minimum(first + kQueries, length), step_keys));
-  const auto issue_scores = [&](const Expr& step) {
-    k.copy({keys, {head, step * step_keys, 0}, {step_keys, head_size}}, key_tile);
-    k.gemm(query_tile, key_tile, scores, {.transpose_b = true, .accumulate = false, .async = true});
-  };
-  const auto issue_sums = [&](const Expr& step) {
-    k.copy({values, {head, step * step_keys, 0}, {step_keys, head_size}}, value_tile);
-    k.gemm(weights, value_tile, sums, {.async = true});
-  };
-  const auto weigh_scores = [&](const Expr& step) {
-    const double scale = std::numbers::log2e / std::sqrt(static_cast<double>(head_size));
-    k.await_gemm(scores);
-    k.parallel({kQueries, step_keys}, [&](const Exprs& at) {
-      k.store(scores, at, select(step * step_keys + at[1] <= first + at[0], load(scores, at) * scale, -kInfinity));
-    });
-    softmax.update(k, scores);
-  };
-
-  k.copy({queries, {head, first, 0}, {kQueries, head_size}}, query_tile);
-  softmax.start(k);
-  k.fill(sums, 0);
-  issue_scores(0);
-  weigh_scores(0);
-  k.copy(scores, weights);
-  k.pipelined(1, steps, kStages, [&](const Expr& step) {
-    issue_scores(step);
-    issue_sums(step - 1);
-    weigh_scores(step);
-    k.await_gemm(sums);
-    k.parallel({kQueries, head_size},
-               [&](const Exprs& at) { k.store(sums, at, load(sums, at) * load(softmax.decay, {at[0]})); });
-    k.copy(scores, weights);
-  });
-  issue_sums(steps - 1);
-  k.await_gemm(sums);
-  k.parallel({kQueries, head_size}, [&](const Exprs& at) {
-    k.store(out, {head, first + at[0], at[1]}, load(sums, at) / load(softmax.total, {at[0]}));
-  });
-
-  return {.scalars = {heads, length},
-          .tensors = {queries, keys, values, out},
-          .kernels = {{.name = format("causal_attention_{}_{}", name_of(element), head_size),
-                       .grid = {ceil_div(length, kQueries), heads, 1},
-                       .threads = kThreads,
-                       .body = k.finish()}}};
+  return result;
 }
 
 }  // namespace tile

@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <torch/library.h>
 
+#include "ops/checks.h"
 #include "ops/launch.h"
 #include "support/error.h"
 
@@ -13,13 +14,6 @@ bool is_supported(c10::ScalarType dtype) {
   const std::optional<Scalar> scalar = scalar_for(dtype);
   return scalar && is_float(*scalar) && !is_float8(*scalar);
 }
-
-std::string dtype_name(c10::ScalarType dtype) { return std::string(c10::getDtypeNames(dtype).first); }
-
-bool is_one(const c10::SymInt& size) { return TORCH_GUARD_OR_FALSE(size.sym_eq(1)); }
-
-// For sizes that depend on data, this defers the check to run time.
-bool expect_equal(const c10::SymInt& x, const c10::SymInt& y) { return x.sym_eq(y).expect_true(__FILE__, __LINE__); }
 
 c10::SymDimVector product_sizes(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
   TORCH_CHECK(!a.empty() && !b.empty(), "tile::gemm: a is ", a, " and b is ", b,
@@ -39,12 +33,6 @@ c10::SymDimVector product_sizes(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
   if (a.size() > 1) sizes.push_back(a[a.size() - 2]);
   if (b.size() > 1) sizes.push_back(b.back());
   return sizes;
-}
-
-bool broadcasts_to(c10::SymIntArrayRef sizes, c10::SymIntArrayRef target) {
-  return sizes.size() <= target.size() &&
-         std::equal(sizes.rbegin(), sizes.rend(), target.rbegin(),
-                    [](const auto& size, const auto& wanted) { return is_one(size) || expect_equal(size, wanted); });
 }
 
 void check_device(const char* name, const at::Tensor& tensor, const at::Tensor& a) {

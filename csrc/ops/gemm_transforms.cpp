@@ -10,12 +10,7 @@
 #include <torch/library.h>
 
 #include "ops/gemm.h"
-
-// From ATen/autocast_mode.h, which includes all of ATen and takes long to compile.
-namespace at::autocast {
-TORCH_API ScalarType get_autocast_dtype(DeviceType device_type);
-TORCH_API Tensor cached_cast(ScalarType to_type, const Tensor& arg, DeviceType device_type);
-}  // namespace at::autocast
+#include "ops/torch_context.h"
 
 namespace tile {
 namespace {
@@ -166,9 +161,7 @@ template <c10::DeviceType kDevice, c10::DispatchKey kKey>
 Tensor gemm_autocast(const Tensor& a, const Tensor& b, const OptionalTensor& maybe_bias, std::string_view activation,
                      OptionalDtype out_dtype) {
   const c10::impl::ExcludeDispatchKeyGuard below_autocast(kKey);
-  const auto lowered = [](const Tensor& tensor) {
-    return at::autocast::cached_cast(at::autocast::get_autocast_dtype(kDevice), tensor, kDevice);
-  };
+  const auto lowered = [](const Tensor& tensor) { return autocast_lowered(tensor, kDevice); };
   const Tensor bias = maybe_bias.value_or(Tensor());
   const bool keeps_bias = !bias.defined() || bias.scalar_type() == out_dtype;
   return gemm(lowered(a), lowered(b), keeps_bias ? bias : lowered(bias), activation, out_dtype);

@@ -3,7 +3,6 @@
 #include <nanobind/stl/string_view.h>
 
 #include "ir/text.h"
-#include "kernels/attention.h"
 #include "kernels/softmax.h"
 #include "python/bindings.h"
 
@@ -19,9 +18,6 @@ Scalar float_named(std::string_view name) {
 }  // namespace
 
 void bind_kernels(nanobind::module_& module) {
-  module.def("causal_attention_program", [](std::string_view element, int64_t head_size) {
-    return print(build_causal_attention(float_named(element), head_size), {.locations = true});
-  });
   module.def("softmax_program", [](std::string_view element, int64_t columns, int cluster) {
     return print(build_softmax(float_named(element), columns, cluster), {.locations = true});
   });

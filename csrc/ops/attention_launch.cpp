@@ -1,0 +1,402 @@
+// _attention_forward and _attention_backward: from tensors of any strides to a launch that is kept for next time.
+#include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/hash.h>
+#include <torch/library.h>
+
+#include <cmath>
+#include <limits>
+#include <unordered_map>
+
+#include "ir/text.h"
+#include "kernels/arguments.h"
+#include "ops/attention.h"
+#include "ops/checks.h"
+#include "ops/launch.h"
+
+namespace tile {
+namespace {
+
+using at::Tensor;
+using c10::IValue;
+using torch::jit::Stack;
+using Role = AttentionProblem::Role;
+using enum AttentionProblem::Role;
+
+constexpr size_t kLaunchesPerThread = 4096;
+constexpr size_t kBackwardArguments = AttentionCall::kArguments + 6;
+
+const std::string kCallSchema =
+    "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? slopes, Tensor? sinks, Tensor? seed, Tensor? query_offsets, "
+    "Tensor? key_offsets, SymInt longest_queries, SymInt longest_keys, float? scale, float softcap, float dropout, "
+    "int before, int after, bool bottom_right";
+const std::string kBackwardSchema =
+    kCallSchema + ", Tensor out, Tensor lse, Tensor? lse_remainder, Tensor grad_out, Tensor? grad_lse, bool wants_mask";
+
+// The public operators have explained what users may get wrong. This keeps any other caller's kernels in bounds.
+void check_operand(const char* name, const Tensor& tensor, const Tensor& q, c10::SymIntArrayRef sizes,
+                   std::initializer_list<c10::ScalarType> dtypes, bool may_broadcast = false) {
+  if (!tensor.defined()) return;
+  const bool fits = tensor.dim() == std::ssize(sizes) &&
+                    (may_broadcast ? broadcasts_to(tensor.sym_sizes(), sizes)
+                                   : std::ranges::equal(tensor.sym_sizes(), sizes, expect_equal));
+  TORCH_CHECK(fits && tensor.device() == q.device() && std::ranges::count(dtypes, tensor.scalar_type()) > 0,
+              "tile::attention: ", name, " is ", dtype_name(tensor.scalar_type()), " ", tensor.sym_sizes(), " on ",
+              tensor.device(), ", but should be ", dtype_name(*dtypes.begin()), " ", sizes, " on ", q.device(), ".");
+}
+
+void check_call(const AttentionCall& call) {
+  TORCH_CHECK(call.q.dim() == 4 && call.k.dim() == 4 && call.v.dim() == 4, "tile::attention: q, k and v must be 4-d.");
+  const c10::SymIntArrayRef q = call.q.sym_sizes();
+  const c10::SymIntArrayRef k = call.k.sym_sizes();
+  const c10::ScalarType dtype = call.q.scalar_type();
+  const auto floats = {at::kFloat, at::kHalf, at::kBFloat16};
+  const bool is_packed = call.query_offsets.defined();
+  TORCH_CHECK(is_packed == call.key_offsets.defined() && !(is_packed && call.mask.defined()),
+              "tile::attention: packed sequences take both offsets and no mask.");
+  const c10::SymInt batch = is_packed ? call.query_offsets.sym_numel() - 1 : q[0];
+  check_operand("q", call.q, call.q, {is_packed ? 1 : batch, q[1], q[2], q[3]}, floats);
+  check_operand("k", call.k, call.q, {q[0], k[1], k[2], q[3]}, {dtype});
+  check_operand("v", call.v, call.q, {q[0], k[1], k[2], call.v.sym_size(3)}, {dtype});
+  check_operand("mask", call.mask, call.q, {batch, q[1], q[2], k[2]}, {dtype, at::kFloat, at::kBool}, true);
+  check_operand("slopes", call.slopes, call.q, {batch, q[1]}, floats, true);
+  check_operand("sinks", call.sinks, call.q, {1, q[1]}, floats);
+  check_operand("seed", call.seed, call.q, {1}, {at::kLong});
+  check_operand("query_offsets", call.query_offsets, call.q, {batch + 1}, {at::kInt, at::kLong});
+  check_operand("key_offsets", call.key_offsets, call.q, {batch + 1}, {at::kInt, at::kLong});
+}
+
+Tensor allocate(c10::SymIntArrayRef sizes, c10::ScalarType dtype, c10::Device place) {
+  if (!place.is_meta()) return allocate_tensor(C10_AS_INTARRAYREF_SLOW(sizes), dtype, place);
+  return at::detail::empty_symint_meta(sizes, dtype, c10::kStrided, c10::kMeta, false, std::nullopt);
+}
+
+// An operator's result that is not wanted is empty.
+Tensor allocate_if(bool wanted, c10::SymIntArrayRef sizes, c10::ScalarType dtype, c10::Device place) {
+  return wanted ? allocate(sizes, dtype, place) : allocate({0}, dtype, place);
+}
+
+// Dense rows of `width`, with the other dimensions in the order that they have in `like`. Broadcast ones come first.
+Tensor allocate_rows_like(const Tensor& like, const c10::SymInt& width) {
+  const c10::SymIntArrayRef steps = like.sym_strides();
+  const auto is_outside = [&](int a, int b) {
+    return TORCH_GUARD_OR_FALSE(steps[b].sym_ne(0) & (steps[a].sym_eq(0) | steps[a].sym_gt(steps[b])));
+  };
+  std::array order = {0, 1, 2};
+  for (const int i : {1, 2, 1}) {
+    if (is_outside(order[i], order[i - 1])) std::swap(order[i], order[i - 1]);
+  }
+  const std::array sizes = {like.sym_size(0), like.sym_size(1), like.sym_size(2), width};
+  std::array<c10::SymInt, 4> strides = {1, 1, 1, 1};
+  for (int i = 2, inner = 3; i >= 0; inner = order[i--]) strides[order[i]] = strides[inner] * sizes[inner].max(1);
+  Tensor rows = allocate(sizes, like.scalar_type(), like.device());
+  rows.unsafeGetTensorImpl()->set_sizes_and_strides(c10::SymIntArrayRef(sizes), c10::SymIntArrayRef(strides));
+  return rows;
+}
+
+AttentionOperand operand_of(const Tensor& tensor) {
+  const std::optional<Scalar> scalar = scalar_for(tensor.scalar_type());
+  TORCH_INTERNAL_ASSERT(scalar);
+  AttentionOperand operand = {.scalar = *scalar, .alignment = alignment_of(tensor.const_data_ptr())};
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    operand.strides[dim] = tensor.sizes()[dim] == 1 ? 0 : tensor.strides()[dim];
+  }
+  return operand;
+}
+
+struct LaunchKey {
+  const Device* device;
+  AttentionProblem problem;
+
+  bool operator==(const LaunchKey&) const = default;
+};
+
+struct HashLaunchKey {
+  size_t operator()(const LaunchKey& key) const {
+    const AttentionSizes& sizes = key.problem.sizes;
+    return c10::get_hash(sizes.batch, sizes.heads, sizes.queries, sizes.keys, sizes.all_queries, key.problem.all_keys,
+                         key.problem.options.scale, key.problem.has(kGradQ));
+  }
+};
+
+struct BoundAttention {
+  std::unique_ptr<Launch> launch;
+  std::vector<AttentionProgram::Tensor> tensors;
+};
+
+// Each thread keeps its own, so a repeated call takes no lock. Starting afresh compiles nothing again.
+const BoundAttention& launch_for(const AttentionProblem& problem, Device& device) {
+  thread_local std::unordered_map<LaunchKey, BoundAttention, HashLaunchKey> launches;
+  const LaunchKey key = {&device, problem};
+  if (const auto found = launches.find(key); found != launches.end()) return found->second;
+
+  const AttentionSizes& sizes = problem.sizes;
+  TORCH_CHECK(sizes.heads % sizes.key_heads == 0 && std::max(sizes.width, sizes.value_width) <= kWidestHead,
+              "tile::attention: k's heads must divide q's, and have a size of at most ", kWidestHead, ".");
+  TORCH_CHECK(std::max(sizes.all_queries, problem.all_keys) <= Arguments::kLargestSize, "tile::attention: there are ",
+              sizes.all_queries, " queries and ", problem.all_keys, " keys for each head, but neither may exceed ",
+              Arguments::kLargestSize, ". Split the batch.");
+  AttentionProgram built = build_attention(problem, device.target());
+  BoundAttention bound = {device.compile(built.program).bind(built.scalars), std::move(built.tensors)};
+  if (launches.size() >= kLaunchesPerThread) launches.clear();
+  return launches.emplace(key, std::move(bound)).first->second;
+}
+
+// Gathers one pass's operands. Rows that kernels cannot take where they are go through padded copies.
+class Pass {
+ public:
+  explicit Pass(const AttentionCall& call) : place_(call.q.device()) {
+    const c10::IntArrayRef q = call.q.sizes();
+    const c10::IntArrayRef k = call.k.sizes();
+    const bool is_packed = call.query_offsets.defined();
+    const auto longest = [&](const c10::SymInt& limit, int64_t rows) {
+      return is_packed ? std::clamp<int64_t>(limit.expect_int(), 1, rows) : rows;
+    };
+    problem_.sizes = {.scalar = operand_of(call.q).scalar,
+                      .batch = is_packed ? call.query_offsets.numel() - 1 : q[0],
+                      .heads = q[1],
+                      .key_heads = k[1],
+                      .queries = longest(call.longest_queries, q[2]),
+                      .keys = longest(call.longest_keys, k[2]),
+                      .all_queries = q[0] * q[2]};
+    problem_.sizes.width = padded_width(call.q);
+    problem_.sizes.value_width = padded_width(call.v);
+    problem_.all_keys = k[2];
+    problem_.options = call.options;
+    problem_.options.scale = call.scale.value_or(1 / std::sqrt(static_cast<double>(std::max<int64_t>(q[3], 1))));
+    read_rows(kQ, call.q);
+    read_rows(kK, call.k);
+    read_rows(kV, call.v);
+    read(kMask, call.mask);
+    read(kSlopes, call.slopes);
+    read(kSinks, call.sinks);
+    read(kSeed, call.seed);
+    read(kQueryOffsets, call.query_offsets);
+    read(kKeyOffsets, call.key_offsets);
+  }
+
+  void read(Role role, const Tensor& tensor) {
+    if (!tensor.defined()) return;
+    check_storage("tile::attention: an argument", tensor);
+    use(role, is_lazy(tensor) ? copies_.emplace_back(tensor.clone()) : tensor);
+  }
+
+  void read_dense(Role role, const Tensor& tensor) {
+    if (tensor.defined()) read(role, Tensor(copies_.emplace_back(tensor.contiguous())));
+  }
+
+  void read_rows(Role role, const Tensor& tensor) {
+    read(role, tensor);
+    if (is_aligned(role, tensor)) return;
+    const Tensor copy = padded_like(tensor);
+    if (copy.size(3) != tensor.size(3)) copy.zero_();
+    copy.narrow(3, 0, tensor.size(3)).copy_(tensor);
+    use(role, copies_.emplace_back(copy));
+  }
+
+  void write_rows(Role role, const Tensor& tensor) {
+    use(role, tensor);
+    if (!is_aligned(role, tensor)) use(role, staged_.emplace_back(padded_like(tensor), tensor).first);
+  }
+
+  // Reading through const_data_ptr leaves copy-on-write storage shared.
+  void use(Role role, const Tensor& tensor) {
+    problem_.operands[role] = operand_of(tensor);
+    addresses_[role] = reinterpret_cast<intptr_t>(tensor.const_data_ptr());
+  }
+
+  AttentionProblem& problem() { return problem_; }
+
+  void run() const {
+    const BoundAttention& bound = launch_for(problem_, device_for(place_));
+    c10::SmallVector<void*, kRoles> addresses;
+    for (const auto& [role, offset] : bound.tensors)
+      addresses.push_back(std::bit_cast<void*>(addresses_[role] + offset));
+    run_on(place_, *bound.launch, addresses);
+    for (const auto& [padded, result] : staged_) result.copy_(padded.narrow(3, 0, result.size(3)));
+  }
+
+ private:
+  int64_t padded_width(const Tensor& rows) const {
+    return round_up(std::max<int64_t>(rows.size(3), 1), attention_vector(problem_.sizes.scalar));
+  }
+  Tensor padded_like(const Tensor& rows) const { return allocate_rows_like(rows, padded_width(rows)); }
+  bool is_aligned(Role role, const Tensor& rows) const {
+    return has_aligned_rows(problem_.operands[role].value_or(AttentionOperand()), rows.size(3));
+  }
+
+  c10::Device place_;
+  AttentionProblem problem_;
+  std::array<intptr_t, kRoles> addresses_ = {};
+  std::vector<Tensor> copies_;
+  std::vector<std::pair<Tensor, Tensor>> staged_;
+};
+
+bool has_scores(const AttentionCall& call) {
+  const bool has_sequences = !call.query_offsets.defined() || call.query_offsets.numel() > 1;
+  return has_sequences && call.q.size(0) * call.q.size(1) * call.q.size(2) > 0 && call.k.size(1) * call.k.size(2) > 0;
+}
+
+// What to do with a pass that is ready. Fake tensors have none, and only get their results' shapes.
+using Finish = FunctionRef<void(Pass&)>;
+
+Stack forward(c10::ArrayRef<IValue> arguments, const Finish* finish) {
+  const AttentionCall call = AttentionCall::from(arguments);
+  check_call(call);
+  const Tensor out = allocate_rows_like(call.q, call.v.sym_size(3));
+  const c10::SymIntArrayRef rows = call.q.sym_sizes().slice(0, 3);
+  const Tensor lse = allocate(rows, at::kFloat, call.q.device());
+  const Tensor remainder = allocate_if(call.has_additive_mask(), rows, at::kFloat, call.q.device());
+  if (finish != nullptr && has_scores(call)) {
+    Pass pass(call);
+    pass.write_rows(kOut, out);
+    pass.use(kLse, lse);
+    if (call.has_additive_mask()) pass.use(kLseRemainder, remainder);
+    (*finish)(pass);
+  } else if (finish != nullptr) {
+    out.zero_();
+    remainder.zero_();
+    call.sinks.defined() ? lse.copy_(call.sinks.unsqueeze(2)) : lse.fill_(-std::numeric_limits<double>::infinity());
+  }
+  return {out, lse, remainder};
+}
+
+// Where kernels put the mask's gradient. Only with a place for each score can its sums have a fixed order.
+Tensor mask_gradient_sums(const AttentionCall& call, const Tensor& gradient, bool deterministic) {
+  const std::array scores = {call.q.size(0), call.q.size(1), call.q.size(2), call.k.size(2)};
+  if (gradient.sizes() == c10::IntArrayRef(scores)) return gradient.zero_();
+  return gradient.new_zeros(deterministic ? scores : gradient.sizes(), at::kFloat);
+}
+
+Stack backward(c10::ArrayRef<IValue> arguments, const Finish* finish) {
+  const AttentionCall call = AttentionCall::from(arguments);
+  const c10::ArrayRef<IValue> rest = arguments.slice(AttentionCall::kArguments);
+  const AttentionResults results = {rest[0].toTensor(), rest[1].toTensor(), tensor_or_undefined(rest[2])};
+  const Tensor& grad_out = rest[3].toTensor();
+  const Tensor grad_lse = tensor_or_undefined(rest[4]);
+  const bool wants_mask = rest[5].toBool();
+  check_call(call);
+  const c10::SymIntArrayRef rows = call.q.sym_sizes().slice(0, 3);
+  const std::array out_sizes = {rows[0], rows[1], rows[2], call.v.sym_size(3)};
+  TORCH_CHECK(results.out.defined() && results.lse.defined() && grad_out.defined() &&
+                  results.lse_remainder.defined() == call.has_additive_mask() &&
+                  (!wants_mask || call.has_additive_mask()),
+              "tile::attention: the backward pass needs all that the forward pass took and gave.");
+  check_operand("out", results.out, call.q, out_sizes, {call.q.scalar_type()});
+  check_operand("grad_out", grad_out, call.q, out_sizes, {call.q.scalar_type()});
+  check_operand("lse", results.lse, call.q, rows, {at::kFloat});
+  check_operand("grad_lse", grad_lse, call.q, rows, {at::kFloat});
+  check_operand("lse_remainder", results.lse_remainder, call.q, rows, {at::kFloat});
+
+  const Tensor& mask = wants_mask ? call.mask : call.q;
+  const auto gradient_of = [](const Tensor& input) { return allocate_rows_like(input, input.sym_size(3)); };
+  const std::array gradients = {gradient_of(call.q), gradient_of(call.k), gradient_of(call.v),
+                                allocate_if(wants_mask, mask.sym_sizes(), mask.scalar_type(), call.q.device())};
+  if (finish != nullptr && has_scores(call)) {
+    Pass pass(call);
+    pass.problem().deterministic = at::globalContext().deterministicAlgorithms();
+    const Tensor sums = wants_mask ? mask_gradient_sums(call, gradients[3], pass.problem().deterministic) : Tensor();
+    pass.read_rows(kOut, results.out);
+    pass.read_rows(kGradOut, grad_out);
+    pass.read_dense(kLse, results.lse);
+    pass.read_dense(kGradLse, grad_lse);
+    pass.read_dense(kLseRemainder, results.lse_remainder);
+    pass.write_rows(kGradQ, gradients[0]);
+    pass.write_rows(kGradK, gradients[1]);
+    pass.write_rows(kGradV, gradients[2]);
+    if (wants_mask) pass.use(kGradMask, sums);
+    (*finish)(pass);
+    if (wants_mask && !sums.is_same(gradients[3])) gradients[3].copy_(sums.sum_to_size(gradients[3].sizes()));
+  } else if (finish != nullptr) {
+    for (const Tensor& gradient : gradients) gradient.zero_();
+  }
+  return {gradients[0], gradients[1], gradients[2], gradients[3]};
+}
+
+template <auto kPass, bool kIsFake>
+void run_boxed(const c10::OperatorHandle& op, Stack* stack) {
+  const size_t count = op.schema().arguments().size();
+  const auto launch = [](Pass& pass) { pass.run(); };
+  const Finish finish = launch;
+  Stack results = kPass(torch::jit::last(*stack, count), kIsFake ? nullptr : &finish);
+  torch::jit::drop(*stack, count);
+  std::ranges::move(results, std::back_inserter(*stack));
+}
+
+// For tests and tuning: the program that a pass would run on the chip that the last argument names, as text.
+template <auto kPass>
+void plan_boxed(const c10::OperatorHandle& op, Stack* stack) {
+  const size_t count = op.schema().arguments().size();
+  std::string text;
+  const auto plan = [&](Pass& pass) {
+    text = print(build_attention(pass.problem(), gpu_target(stack->back().toStringRef())).program, {.locations = true});
+  };
+  const Finish finish = plan;
+  kPass(torch::jit::last(*stack, count), &finish);
+  torch::jit::drop(*stack, count);
+  stack->emplace_back(std::move(text));
+}
+
+template <auto kPass>
+void define(torch::Library& library, const char* name, const std::string& parameters, const char* returns) {
+  using torch::CppFunction;
+  library.def(c10::str(name, "(", parameters, ") -> ", returns).c_str(), {at::Tag::pt2_compliant_tag});
+  library.impl(name, c10::kCPU, CppFunction::makeFromBoxedFunction<&run_boxed<kPass, false>>());
+  library.impl(name, c10::kCUDA, CppFunction::makeFromBoxedFunction<&run_boxed<kPass, false>>());
+  library.impl(name, c10::kMeta, CppFunction::makeFromBoxedFunction<&run_boxed<kPass, true>>());
+}
+
+}  // namespace
+
+AttentionCall AttentionCall::from(c10::ArrayRef<IValue> arguments) {
+  AttentionCall call;
+  const IValue* next = arguments.begin();
+  for (Tensor* tensor : tensors_of(call)) *tensor = tensor_or_undefined(*next++);
+  call.longest_queries = next[0].toSymInt();
+  call.longest_keys = next[1].toSymInt();
+  call.scale = next[2].toOptional<double>();
+  call.options = {1, next[3].toDouble(), next[4].toDouble(), next[5].toInt(), next[6].toInt(), next[7].toBool()};
+  return call;
+}
+
+Stack AttentionCall::to_stack() const {
+  Stack stack;
+  stack.reserve(kBackwardArguments);
+  for (const Tensor* tensor : tensors_of(*this)) stack.push_back(tensor_or_none(*tensor));
+  torch::jit::push(stack, longest_queries, longest_keys, scale, options.softcap, options.dropout, options.before,
+                   options.after, options.bottom_right);
+  return stack;
+}
+
+AttentionResults attention_forward(const AttentionCall& call) {
+  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("tile::_attention_forward", "");
+  Stack stack = call.to_stack();
+  op.callBoxed(stack);
+  return {std::move(stack[0]).toTensor(), std::move(stack[1]).toTensor(), std::move(stack[2]).toTensor()};
+}
+
+std::array<Tensor, 4> attention_backward(const AttentionCall& call, const AttentionResults& results,
+                                         const Tensor& grad_out, const Tensor& grad_lse, bool wants_mask_gradient) {
+  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("tile::_attention_backward", "");
+  Stack stack = call.to_stack();
+  torch::jit::push(stack, results.out, results.lse, call.has_additive_mask() ? IValue(results.lse_remainder) : IValue(),
+                   grad_out, tensor_or_none(grad_lse), wants_mask_gradient);
+  op.callBoxed(stack);
+  return {stack[0].toTensor(), stack[1].toTensor(), stack[2].toTensor(), stack[3].toTensor()};
+}
+
+TORCH_LIBRARY_FRAGMENT(tile, library) {
+  define<forward>(library, "_attention_forward", kCallSchema, "(Tensor, Tensor, Tensor)");
+  define<backward>(library, "_attention_backward", kBackwardSchema, "(Tensor, Tensor, Tensor, Tensor)");
+}
+
+TORCH_LIBRARY_FRAGMENT(_tile_testing, library) {
+  using torch::CppFunction;
+  library.def(("plan_attention_forward(" + kCallSchema + ", str chip) -> str").c_str(),
+              CppFunction::makeFromBoxedFunction<&plan_boxed<forward>>());
+  library.def(("plan_attention_backward(" + kBackwardSchema + ", str chip) -> str").c_str(),
+              CppFunction::makeFromBoxedFunction<&plan_boxed<backward>>());
+}
+
+}  // namespace tile
