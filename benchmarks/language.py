@@ -1,6 +1,8 @@
 """Times the same kernel source under torch_tile and under TileLang, which must be installed. Needs a GPU.
 
-Each kernel and compiler has a process of its own, with empty caches. The method is in docs/performance.md.
+Each kernel and compiler has a process of its own, with empty caches. Cold compile is the time from the call of the jit
+function to the return of the first launch, with one compiler's processes working side by side. Every element is then
+checked against float64, and the two compilers' CUDA graphs are timed in turn.
 """
 
 import argparse

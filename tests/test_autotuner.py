@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import threading
 import time
 from collections import Counter
 from pathlib import Path
@@ -96,6 +97,26 @@ def test_timeout_drops_slow_candidates_without_running_them_out(clock, caplog):
         tuned(timeout=2)(100)
 
 
+def test_timeout_gives_up_a_slow_compile_and_keeps_no_result(clock, caplog, monkeypatch):
+    prepare, release = torch_tile.JITKernel.prepare, threading.Event()
+
+    def stall(kernel, device=None):
+        if kernel.config == {"tile": 32}:
+            clock.advance(1000)
+            release.wait()
+        prepare(kernel, device)
+
+    monkeypatch.setenv("TILELANG_AUTO_TUNING_CPU_COUNTS", "1")
+    monkeypatch.setattr(torch_tile.JITKernel, "prepare", stall)
+    try:
+        assert tuned(timeout=50)(100).config == {"tile": 64}
+    finally:
+        release.set()
+    assert "dropped {'tile': 32}: compiling takes more than the timeout of 50 s" in caplog.text
+    monkeypatch.setattr(torch_tile.JITKernel, "prepare", prepare)
+    assert tuned(timeout=50)(100).config == {"tile": 32}
+
+
 def test_early_stop_cuts_hopeless_candidates_short(clock):
     tuned(configs=TILES[::-1], rep=10, early_stop=True, early_stop_factor=2)(100)
     assert clock.launches[16] < 10 < clock.launches[32] == clock.launches[64]
@@ -182,6 +203,23 @@ def test_do_not_specialize_reuses_the_winner(clock):
     assert kernel(torch.ones(50)).tolist() == [2] * 50
 
 
+def test_do_not_specialize_covers_the_sizes_of_a_tensor(clock):
+    add = autotune(configs=TILES, do_not_specialize=["x"], **QUICK)(eager_add())
+    add(torch.ones(3, 40), torch.ones(3, 40))
+    clock.launches.clear()
+    assert torch.equal(add(torch.ones(3, 50), torch.ones(3, 50)), torch.full((3, 50), 2.0))
+    assert clock.launches == {32: 1}
+
+
+@pytest.mark.parametrize(("value", "retunes"), [("On", True), ("false", False)])
+def test_results_may_be_kept_off_the_disk(clock, monkeypatch, value, retunes):
+    monkeypatch.setenv("TILELANG_AUTO_TUNING_DISABLE_CACHE", value)
+    tuned()(100)
+    clock.launches.clear()
+    tuned()(100)
+    assert bool(clock.launches) == retunes
+
+
 def test_results_are_kept_on_disk_under_complete_keys(clock):
     def retunes(size=100, **settings):
         def factory(tile):
@@ -211,12 +249,26 @@ def test_the_object_form(clock):
     assert "scaled" in result.libcode
 
 
+def test_the_object_form_keeps_the_options_of_jit_and_the_inputs_it_was_set_up_with(clock):
+    @torch_tile.jit(out_idx=-1, compile_flags="--use_fast_math")
+    def function(tile):
+        return scale(100, tile=tile)
+
+    with set_autotune_inputs(torch.full((100,), 7.0)):
+        tuner = AutoTuner(function, TILES).set_compile_args(target="llvm").set_profile_args(**QUICK)
+    kernel = tuner.run().kernel
+    assert (kernel.out_idx, kernel.options.fast_math, kernel.options.kind) == ([1], True, "cpu")
+    assert {args[0][0].item() for args in clock.arguments} == {7}
+
+
 @pytest.mark.parametrize(
     ("settings", "kind", "message"),
     [
         ({"configs": []}, ValueError, "configs is empty"),
         ({"configs": [{"tiles": 1}]}, ValueError, "configs has tiles, but the parameters are n, factor, tile"),
         ({"rep": 0}, ValueError, "rep is 0, but must be at least 1"),
+        ({"backend": "clock"}, ValueError, "backend is 'clock', not one of event, cupti, cudagraph"),
+        ({"supply_type": "Normal"}, TypeError, "supply_type is 'Normal', not a TensorSupplyType"),
         ({"do_not_specialize": ["m"]}, ValueError, "do_not_specialize has m, which scale lacks"),
         ({"reps": 1}, TypeError, "unexpected keyword argument 'reps'"),
     ],
@@ -283,6 +335,7 @@ def test_the_profiler_checks_a_kernel(device):
     profiler.assert_consistent(repeat=2)
     profiler.manual_assert_close(double, inputs, torch.testing.assert_close)
     assert torch.equal(profiler(*inputs), inputs[0] * 2)
+    assert torch.equal(profiler.func(*inputs), inputs[0] * 2)
     with raises(AssertionError, "100 of 100 elements differ"):
         profiler.assert_allclose(lambda x: x * 2 + 1, inputs)
     with raises(AssertionError, "the kernel has 1 results, but the reference has 2"):

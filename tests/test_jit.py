@@ -231,6 +231,38 @@ def test_disable_cache_leaves_the_disk_alone(tmp_path, monkeypatch):
     assert len(list(tmp_path.iterdir())) == 1
 
 
+def test_tilelangs_variables_steer_the_cache(tmp_path, monkeypatch):
+    monkeypatch.delenv("TORCH_TILE_CACHE_DIR")
+    monkeypatch.setenv("TILELANG_CACHE_DIR", "")
+    monkeypatch.setenv("TILELANG_DISABLE_CACHE", "True")
+    torch_tile.env.TILELANG_CACHE_DIR = tmp_path
+    assert str(tmp_path) == torch_tile.env.env.TILELANG_CACHE_DIR
+    assert not torch_tile.env.is_cache_enabled()
+    torch_tile.compile(scale(4, 18), target="llvm")
+    assert not list(tmp_path.iterdir())
+    torch_tile.env.TILELANG_DISABLE_CACHE = "0"
+    torch_tile.compile(scale(4, 19), target="llvm")
+    assert len(list((tmp_path / "torch_tile").iterdir())) == 1
+
+
+def test_tilelangs_variables_give_defaults(monkeypatch, caplog):
+    monkeypatch.setenv("TILELANG_DEFAULT_TARGET", '{"kind": "cuda", "arch": "sm_80"}')
+    monkeypatch.setenv("TILELANG_VERBOSE", "1")
+    assert torch_tile.JITKernel(scale(4)).options.chip == "sm_80"
+    assert "scaled" in torch_tile.compile(scale(4), target="llvm").kernel_source
+    assert "scaled is ready for cpu" in caplog.text
+    monkeypatch.setenv("TILELANG_DEFAULT_TARGET", "{kind: cuda}")
+    with pytest.raises(ValueError, match=r"TILELANG_DEFAULT_TARGET is .* no dict in JSON"):
+        torch_tile.compile(scale(4))
+    with pytest.raises(AttributeError, match="env has no TILELANG_PASS_DIFF"):
+        _ = torch_tile.env.TILELANG_PASS_DIFF
+
+
+def test_export_library_is_refused_by_name():
+    with pytest.raises(NotImplementedError, match="export_library writes a TVM module"):
+        torch_tile.JITKernel(scale(4)).export_library("kernel.so")
+
+
 BUILD = """
 import sys, torch_tile
 assert "torch_tile.language" not in sys.modules and "torch_tile._jit" not in sys.modules
@@ -328,6 +360,7 @@ from tilelang.autotuner import *
 from tilelang.carver.arch import driver
 from tilelang.contrib import nvcc
 from tilelang.engine.callback import register_cuda_postproc_callback
+from tilelang.env import env
 from tilelang.jit import JITKernel
 from tilelang.language.fp8 import determine_fp8_type
 from tilelang.layout import make_swizzled_layout

@@ -22,13 +22,16 @@ if TYPE_CHECKING:
         set_log_level,
     )
     from torch_tile.autotuner import autotune
+    from torch_tile.layout import Fragment, Layout
     from torch_tile.math import cdiv, next_power_of_2
     from torch_tile.profiler import Profiler
     from torch_tile.transform import PassConfigKey
     from torch_tile.utils.tensor import TensorSupplyType
 
 __all__ = [
+    "Fragment",
     "JITKernel",
+    "Layout",
     "PassConfigKey",
     "Profiler",
     "SimulationError",
@@ -51,6 +54,8 @@ __all__ = [
 
 # The kernel language and its tools load on first use. Names that are not listed here live in `_jit`.
 _HOMES = {
+    "Fragment": "layout",
+    "Layout": "layout",
     "PassConfigKey": "transform",
     "Profiler": "profiler",
     "TensorSupplyType": "utils.tensor",
@@ -64,6 +69,7 @@ _MODULES = (
     "carver",
     "contrib",
     "engine",
+    "env",
     "language",
     "layout",
     "math",

@@ -14,6 +14,7 @@ from torch_tile.utils.tensor import torch_assert_close
 
 __all__ = [
     "main",
+    "requires_cdna",
     "requires_cuda",
     "requires_cuda_compute_version",
     "requires_cuda_compute_version_eq",
@@ -21,6 +22,10 @@ __all__ = [
     "requires_cuda_compute_version_gt",
     "requires_cuda_compute_version_le",
     "requires_cuda_compute_version_lt",
+    "requires_cuda_or_cdna",
+    "requires_gfx950",
+    "requires_llvm",
+    "requires_metal",
     "requires_package",
     "requires_rocm",
     "set_random_seed",
@@ -53,12 +58,38 @@ def _has_nvidia_gpu() -> bool:
     return torch.version.hip is None and torch.cuda.is_available()
 
 
+def _has_amd_gpu(family: str = "gfx") -> bool:
+    has_gpu = torch.version.hip is not None and torch.cuda.is_available()
+    return has_gpu and torch.cuda.get_device_properties().gcnArchName.startswith(family)
+
+
 def requires_cuda(test: Any) -> Any:
     return _skip_unless(_has_nvidia_gpu(), "an NVIDIA GPU")(test)
 
 
 def requires_rocm(test: Any) -> Any:
-    return _skip_unless(torch.version.hip is not None and torch.cuda.is_available(), "an AMD GPU")(test)
+    return _skip_unless(_has_amd_gpu(), "an AMD GPU")(test)
+
+
+def requires_cdna(test: Any) -> Any:
+    return _skip_unless(_has_amd_gpu("gfx9"), "an AMD CDNA GPU")(test)
+
+
+def requires_gfx950(test: Any) -> Any:
+    return _skip_unless(_has_amd_gpu("gfx950"), "a gfx950")(test)
+
+
+def requires_cuda_or_cdna(test: Any) -> Any:
+    return _skip_unless(_has_nvidia_gpu() or _has_amd_gpu("gfx9"), "an NVIDIA or AMD CDNA GPU")(test)
+
+
+def requires_metal(test: Any) -> Any:
+    return _skip_unless(False, "Metal, which is not a target")(test)
+
+
+def requires_llvm(test: Any) -> Any:
+    """The CPU target is always there."""
+    return test
 
 
 def requires_package(*names: str) -> Any:

@@ -2,6 +2,7 @@
 #include "runtime/disk_cache.h"
 
 #include <link.h>
+#include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/Support/BLAKE3.h>
 #include <llvm/Support/FileSystem.h>
@@ -65,16 +66,19 @@ std::vector<std::string> split(std::string_view joined) {
 }  // namespace
 
 std::string cache_directory() {
-  const char* chosen = std::getenv("TORCH_TILE_CACHE_DIR");
-  if (chosen != nullptr && *chosen != '\0') return chosen;
-  llvm::SmallString<128> path;
-  if (!llvm::sys::path::cache_directory(path)) return {};
+  if (const llvm::StringRef chosen = std::getenv("TORCH_TILE_CACHE_DIR"); !chosen.empty()) return chosen.str();
+  llvm::SmallString<128> path(std::getenv("TILELANG_CACHE_DIR"));
+  if (path.empty() && !llvm::sys::path::cache_directory(path)) return {};
   llvm::sys::path::append(path, "torch_tile");
   return std::string(path);
 }
 
 void enable_disk_cache(bool enabled) { cache_enabled = enabled; }
-bool is_disk_cache_enabled() { return cache_enabled; }
+
+bool is_disk_cache_enabled() {
+  const std::string disabled = llvm::StringRef(std::getenv("TILELANG_DISABLE_CACHE")).lower();
+  return cache_enabled && !llvm::is_contained({"1", "true", "yes", "on"}, disabled);
+}
 
 std::string cache_key(const std::vector<std::string_view>& ingredients) {
   return digest(build_identity(), join(ingredients));
@@ -82,7 +86,7 @@ std::string cache_key(const std::vector<std::string_view>& ingredients) {
 
 std::optional<std::vector<std::string>> read_cache_entry(const std::string& key) {
   const std::string directory = cache_directory();
-  if (!cache_enabled || directory.empty()) return std::nullopt;
+  if (!is_disk_cache_enabled() || directory.empty()) return std::nullopt;
   // Volatile files are read, not mapped, so one that shrinks meanwhile cannot fault.
   const auto file = llvm::MemoryBuffer::getFile(directory + "/" + key, /*IsText=*/false,
                                                 /*RequiresNullTerminator=*/true, /*IsVolatile=*/true);
@@ -98,7 +102,7 @@ std::optional<std::vector<std::string>> read_cache_entry(const std::string& key)
 void write_cache_entry(const std::string& key, const std::vector<std::string_view>& parts) {
   namespace fs = llvm::sys::fs;
   const std::string directory = cache_directory();
-  if (!cache_enabled || directory.empty()) return;
+  if (!is_disk_cache_enabled() || directory.empty()) return;
   if (fs::create_directories(directory, /*IgnoreExisting=*/true, fs::owner_all)) return;
   const std::string path = directory + "/" + key;
   std::string draft = path + ".XXXXXX";

@@ -8,10 +8,10 @@
 
 namespace tile {
 
-// TORCH_TILE_CACHE_DIR, or else torch_tile in the user's cache folder. Empty if the user has none.
+// TORCH_TILE_CACHE_DIR, or else torch_tile in TILELANG_CACHE_DIR or the user's cache folder. Empty if there is none.
 std::string cache_directory();
 
-// While it is off, in this process, entries are neither read nor written.
+// While it is off, in this process or by TILELANG_DISABLE_CACHE, entries are neither read nor written.
 void enable_disk_cache(bool enabled);
 bool is_disk_cache_enabled();
 

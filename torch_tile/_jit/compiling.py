@@ -1,8 +1,12 @@
 """Compiles traced functions, one at a time or side by side."""
 
+import math
 import os
+import time
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
 
 import torch
 from tqdm import tqdm
@@ -14,6 +18,8 @@ from torch_tile._jit.settings import logger
 from torch_tile.language.program import PrimFunc
 
 Outcome = JITKernel | Exception
+
+_SECONDS_BETWEEN_CHECKS = 0.1
 
 
 def compile(
@@ -59,24 +65,35 @@ def attempt(make: Callable[..., JITKernel], *args: object, **kwargs: object) -> 
 
 
 def prepare_all(
-    made: Sequence[Outcome], workers: int | None = None, device: torch.device | None = None
+    made: Sequence[Outcome], workers: int | None = None, device: torch.device | None = None, timeout: float = math.inf
 ) -> list[Outcome]:
-    """Compiles those that are kernels. One that fails is replaced by its error."""
-    outcomes = list(made)
-    with ThreadPoolExecutor(
-        workers or len(os.sched_getaffinity(0)), initializer=_C.exchange_simulation, initargs=(_C.current_simulation(),)
-    ) as pool:
-        pending: dict[Future[None], int] = {
-            pool.submit(kernel.prepare, device or kernel.default_device()): index
-            for index, kernel in enumerate(made)
-            if isinstance(kernel, JITKernel)
-        }
-        try:
-            for future in tqdm(as_completed(pending), desc="Compiling", total=len(pending), leave=False):
-                if isinstance(error := future.exception(), Exception):
-                    outcomes[pending[future]] = error
-        finally:
-            pool.shutdown(cancel_futures=True)
+    """Compiles those that are kernels. One that fails, or outlasts `timeout` seconds, is replaced by an error."""
+    if workers is not None and workers < 1:
+        raise ValueError(f"num_workers is {workers}, but must be at least 1")
+    outcomes, workers = list(made), workers or len(os.sched_getaffinity(0))
+    waiting = deque((index, kernel) for index, kernel in enumerate(made) if isinstance(kernel, JITKernel))
+    running: dict[Future[None], tuple[int, float]] = {}
+    # A compile cannot be interrupted. One that is given up keeps its thread until it ends, so the pool must grow.
+    pool = ThreadPoolExecutor(len(made) + 1, initializer=_C.exchange_simulation, initargs=(_C.current_simulation(),))
+    with ExitStack() as stack:
+        stack.callback(pool.shutdown, wait=False)
+        progress = stack.enter_context(tqdm(desc="Compiling", total=len(waiting), leave=False))
+        while waiting or running:
+            while waiting and len(running) < workers:
+                index, kernel = waiting.popleft()
+                deadline = time.monotonic() + timeout
+                running[pool.submit(kernel.prepare, device or kernel.default_device())] = index, deadline
+            wait(running, _SECONDS_BETWEEN_CHECKS, FIRST_COMPLETED)
+            for future, (index, deadline) in list(running.items()):
+                if future.done():
+                    if isinstance(error := future.exception(), Exception):
+                        outcomes[index] = error
+                elif time.monotonic() > deadline:
+                    outcomes[index] = TimeoutError(f"compiling takes more than the timeout of {timeout} s")
+                else:
+                    continue
+                del running[future]
+                progress.update()
     return outcomes
 
 

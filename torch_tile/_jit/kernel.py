@@ -154,6 +154,9 @@ class JITKernel:
         """The tile IR, which says what is launched and on which grids. No host code is generated."""
         return self.prim_func.script()
 
+    kernel_source = property(get_kernel_source)
+    host_source = property(get_host_source)
+
     def show_source(self, which: str = "kernel") -> None:
         if which not in ("kernel", "host", "both"):
             raise ValueError(f"which is {which!r}, not kernel, host or both")

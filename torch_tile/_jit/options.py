@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from torch_tile._jit.settings import default_target, is_on
 from torch_tile.transform import PassConfigKey
 
 OutIdx = int | Sequence[int] | None
@@ -66,10 +67,9 @@ class Options:
         if execution_backend is not None and execution_backend not in _BACKENDS:
             raise ValueError(f"execution_backend is {execution_backend!r}, not one of {', '.join(_BACKENDS)}")
         outputs = None if out_idx is None else (out_idx,) if isinstance(out_idx, int) else tuple(out_idx)
-        kind, chip = _kind_and_chip(target)
-        return Options(
-            outputs, kind, chip, _pass_configs(pass_configs), _flags(compile_flags), bool(verbose), debug_root_path
-        )
+        kind, chip = _kind_and_chip(default_target() if target is None else target)
+        logs = is_on("TILELANG_VERBOSE") if verbose is None else verbose
+        return Options(outputs, kind, chip, _pass_configs(pass_configs), _flags(compile_flags), logs, debug_root_path)
 
     def over(self, pass_configs: PassConfigs, flags: Flags) -> Options:
         """With what a function's own body asks for beneath them."""

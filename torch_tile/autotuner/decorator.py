@@ -56,7 +56,9 @@ class TunedFunction(JITFunction):
         request = self.request(args, kwargs | search.parameters_of(configs[0]))
         if request.key() in self._tuned:
             return self._tuned[request.key()]
-        problem = request.key(without=self._unspecialized)
+        sources = self._sources(request.arguments, {})
+        sizes = [name for name, source in sources.items() if source.parameter in self._unspecialized]
+        problem = request.key(without=[*self._unspecialized, *sizes])
         if problem in self._winners:
             kernel = search.build(trace, self._winners[problem].config or {}, self.options)
         elif search.is_capturing():

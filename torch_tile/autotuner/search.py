@@ -1,7 +1,7 @@
 """From candidates to the fastest one that is right."""
 
 import inspect
-import os
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ from tqdm import tqdm
 from torch_tile._jit import JITKernel
 from torch_tile._jit.compiling import Outcome, attempt, prepare_all
 from torch_tile._jit.options import Options
-from torch_tile._jit.settings import logger
+from torch_tile._jit.settings import is_on, logger, tuning_threads
 from torch_tile.autotuner import results
 from torch_tile.autotuner.trial import Settings, Trials
 from torch_tile.language.program import PrimFunc
@@ -85,14 +85,15 @@ def search(
     device = first.get_profiler().device_of(inputs or ())
 
     # What a callback does cannot be made part of a key.
-    kept = not settings.has_callbacks and os.environ.get("TILELANG_AUTO_TUNING_DISABLE_CACHE", "0") in ("", "0")
+    kept = not settings.has_callbacks and not is_on("TILELANG_AUTO_TUNING_DISABLE_CACHE")
     key = results.key_for(candidates, settings, inputs, device)
     if kept and (known := results.load(key)) and isinstance(kernel := candidates[known.position], JITKernel):
         return _result(kernel, known.latency)
 
     # Timing starts when compiling has ended, so that neither disturbs the other.
-    candidates = prepare_all(candidates, device=device)
+    candidates = prepare_all(candidates, tuning_threads(), device, settings.timeout or math.inf)
     trials = Trials(settings, inputs)
+    is_complete = True
     best: tuple[results.Winner, JITKernel, list[Any]] | None = None
     for position, candidate in enumerate(tqdm(candidates, desc=f"Tuning {first.name}", leave=False)):
         try:
@@ -101,6 +102,7 @@ def search(
             latency, tried_on = trials.run(candidate)
         except Exception as error:
             logger.warning("%s: dropped %s: %s", first.name, configs[position], error)
+            is_complete &= not isinstance(error, TimeoutError | torch.OutOfMemoryError)
             # A traceback would keep the candidate's tensors.
             candidates[position] = error if position == 0 else error.with_traceback(None)
             continue
@@ -110,7 +112,8 @@ def search(
     if best is None:
         raise _no_survivor(configs, candidates)
     winner, kernel, tried_on = best
-    if kept:
+    # A busy machine's result should not outlive it.
+    if kept and is_complete:
         results.save(key, winner)
     return _result(kernel, winner.latency, trials.reference_latency(kernel, tried_on))
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torch_tile._jit import JITKernel
-from torch_tile.profiler.bench import Timer
+from torch_tile.profiler.bench import Timer, check_backend
 from torch_tile.utils.tensor import TensorSupplyType, copies_of
 
 
@@ -18,7 +18,7 @@ from torch_tile.utils.tensor import TensorSupplyType, copies_of
 class Settings:
     warmup: int = 25  # runs
     rep: int = 100  # runs
-    timeout: float = 100  # seconds to check and time one candidate; 0 for no limit
+    timeout: float = 100  # seconds to compile one candidate, and again to check and time it; 0 for no limit
     supply_type: TensorSupplyType = TensorSupplyType.Auto
     ref_prog: Callable[..., Any] | None = None
     supply_prog: Callable[..., Any] | None = None
@@ -36,6 +36,9 @@ class Settings:
         for name, least in {"warmup": 0, "rep": 1, "timeout": 0, "early_stop_factor": 1}.items():
             if getattr(self, name) < least:
                 raise ValueError(f"{name} is {getattr(self, name)}, but must be at least {least}")
+        if not isinstance(self.supply_type, TensorSupplyType):
+            raise TypeError(f"supply_type is {self.supply_type!r}, not a TensorSupplyType")
+        check_backend(self.backend)
 
     @property
     def has_callbacks(self) -> bool:

@@ -20,8 +20,9 @@ class AutoTuner:
     def __init__(self, fn: Callable[..., Any], configs: Sequence[Config] | Callable[[], Sequence[Config]]) -> None:
         self.fn = fn
         self.configs = configs
-        self.options = fn.options if isinstance(fn, JITFunction) else Options()
+        self.options = fn.options if isinstance(fn, JITFunction) else Options.of()
         self.settings = Settings(timeout=30)
+        self._inputs: list[Any] | None = None
 
     @classmethod
     def from_kernel(cls, kernel: Callable[..., Any], configs: Sequence[Config]) -> AutoTuner:
@@ -36,12 +37,22 @@ class AutoTuner:
         verbose: bool | None = None,
         pass_configs: PassConfigs = None,
     ) -> AutoTuner:
-        self.options = Options.of(out_idx, execution_backend, target, verbose, pass_configs)
+        """What is left out stays as a jit function has it."""
+        given, known = Options.of(out_idx, execution_backend, target, verbose), self.options.under(pass_configs)
+        place = known if target is None else given
+        self.options = replace(
+            known,
+            out_idx=known.out_idx if out_idx is None else given.out_idx,
+            kind=place.kind,
+            chip=place.chip,
+            verbose=known.verbose if verbose is None else verbose,
+        )
         return self
 
     def set_profile_args(self, **settings: Any) -> AutoTuner:
         """Takes the timing, input and checking options of `autotune`, and the `backend` of `do_bench`."""
         self.settings = replace(self.settings, **settings)
+        self._inputs = get_autotune_inputs()  # `run` may come after the end of their `with` block
         return self
 
     def run(
@@ -75,7 +86,7 @@ class AutoTuner:
             configs,
             self.options,
             replace(self.settings, **changes),
-            get_autotune_inputs(),
+            get_autotune_inputs() or self._inputs,
         )
 
     __call__ = run

@@ -74,12 +74,16 @@ def _by_graph(fn: Function, runs: int, evict: Function) -> list[float]:
 _BACKENDS = {"event": _by_events, "cupti": _by_cupti, "cudagraph": _by_graph}
 
 
+def check_backend(backend: str) -> None:
+    if backend not in _BACKENDS:
+        raise ValueError(f"backend is {backend!r}, not one of {', '.join(_BACKENDS)}")
+
+
 class Timer:
     """Times runs on a GPU, after evicting its L2 cache, or on the CPU with a monotonic clock."""
 
     def __init__(self, device: torch.device, backend: str = "event", cache_size: int = 256) -> None:
-        if backend not in _BACKENDS:
-            raise ValueError(f"backend is {backend!r}, not one of {', '.join(_BACKENDS)}")
+        check_backend(backend)
         self._on_gpu = device.type == "cuda"
         self._device = device
         self._measure = _BACKENDS[backend] if self._on_gpu else _by_clock
