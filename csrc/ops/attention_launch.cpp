@@ -1,19 +1,12 @@
-// _attention_forward and _attention_backward: from tensors of any strides to a launch that is kept for next time.
+// _attention_forward and _attention_backward: their results, and the pass that fills them.
 #include <ATen/Context.h>
-#include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/util/hash.h>
 #include <torch/library.h>
 
-#include <cmath>
 #include <limits>
-#include <unordered_map>
 
-#include "ir/text.h"
-#include "kernels/arguments.h"
-#include "ops/attention.h"
+#include "ops/attention_pass.h"
 #include "ops/checks.h"
-#include "ops/launch.h"
 
 namespace tile {
 namespace {
@@ -21,10 +14,8 @@ namespace {
 using at::Tensor;
 using c10::IValue;
 using torch::jit::Stack;
-using Role = AttentionProblem::Role;
 using enum AttentionProblem::Role;
 
-constexpr size_t kLaunchesPerThread = 4096;
 constexpr size_t kBackwardArguments = AttentionCall::kArguments + 6;
 
 const std::string kCallSchema =
@@ -67,189 +58,25 @@ void check_call(const AttentionCall& call) {
   check_operand("key_offsets", call.key_offsets, call.q, {batch + 1}, {at::kInt, at::kLong});
 }
 
-Tensor allocate(c10::SymIntArrayRef sizes, c10::ScalarType dtype, c10::Device place) {
-  if (!place.is_meta()) return allocate_tensor(C10_AS_INTARRAYREF_SLOW(sizes), dtype, place);
-  return at::detail::empty_symint_meta(sizes, dtype, c10::kStrided, c10::kMeta, false, std::nullopt);
-}
-
 // An operator's result that is not wanted is empty.
 Tensor allocate_if(bool wanted, c10::SymIntArrayRef sizes, c10::ScalarType dtype, c10::Device place) {
-  return wanted ? allocate(sizes, dtype, place) : allocate({0}, dtype, place);
+  return wanted ? allocate_result(sizes, dtype, place) : allocate_result({0}, dtype, place);
 }
-
-// Dense rows of `width`, with the other dimensions in the order that they have in `like`. Broadcast ones come first.
-Tensor allocate_rows_like(const Tensor& like, const c10::SymInt& width) {
-  const c10::SymIntArrayRef steps = like.sym_strides();
-  const auto is_outside = [&](int a, int b) {
-    return TORCH_GUARD_OR_FALSE(steps[b].sym_ne(0) & (steps[a].sym_eq(0) | steps[a].sym_gt(steps[b])));
-  };
-  std::array order = {0, 1, 2};
-  for (const int i : {1, 2, 1}) {
-    if (is_outside(order[i], order[i - 1])) std::swap(order[i], order[i - 1]);
-  }
-  const std::array sizes = {like.sym_size(0), like.sym_size(1), like.sym_size(2), width};
-  std::array<c10::SymInt, 4> strides = {1, 1, 1, 1};
-  for (int i = 2, inner = 3; i >= 0; inner = order[i--]) strides[order[i]] = strides[inner] * sizes[inner].max(1);
-  Tensor rows = allocate(sizes, like.scalar_type(), like.device());
-  rows.unsafeGetTensorImpl()->set_sizes_and_strides(c10::SymIntArrayRef(sizes), c10::SymIntArrayRef(strides));
-  return rows;
-}
-
-AttentionOperand operand_of(const Tensor& tensor) {
-  const std::optional<Scalar> scalar = scalar_for(tensor.scalar_type());
-  TORCH_INTERNAL_ASSERT(scalar);
-  AttentionOperand operand = {.scalar = *scalar, .alignment = alignment_of(tensor.const_data_ptr())};
-  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
-    operand.strides[dim] = tensor.sizes()[dim] == 1 ? 0 : tensor.strides()[dim];
-  }
-  return operand;
-}
-
-struct LaunchKey {
-  const Device* device;
-  AttentionProblem problem;
-
-  bool operator==(const LaunchKey&) const = default;
-};
-
-struct HashLaunchKey {
-  size_t operator()(const LaunchKey& key) const {
-    const AttentionSizes& sizes = key.problem.sizes;
-    return c10::get_hash(sizes.batch, sizes.heads, sizes.queries, sizes.keys, sizes.all_queries, key.problem.all_keys,
-                         key.problem.options.scale, key.problem.has(kGradQ));
-  }
-};
-
-struct BoundAttention {
-  std::unique_ptr<Launch> launch;
-  std::vector<AttentionProgram::Tensor> tensors;
-};
-
-// Each thread keeps its own, so a repeated call takes no lock. Starting afresh compiles nothing again.
-const BoundAttention& launch_for(const AttentionProblem& problem, Device& device) {
-  thread_local std::unordered_map<LaunchKey, BoundAttention, HashLaunchKey> launches;
-  const LaunchKey key = {&device, problem};
-  if (const auto found = launches.find(key); found != launches.end()) return found->second;
-
-  const AttentionSizes& sizes = problem.sizes;
-  TORCH_CHECK(sizes.heads % sizes.key_heads == 0 && std::max(sizes.width, sizes.value_width) <= kWidestHead,
-              "tile::attention: k's heads must divide q's, and have a size of at most ", kWidestHead, ".");
-  TORCH_CHECK(std::max(sizes.all_queries, problem.all_keys) <= Arguments::kLargestSize, "tile::attention: there are ",
-              sizes.all_queries, " queries and ", problem.all_keys, " keys for each head, but neither may exceed ",
-              Arguments::kLargestSize, ". Split the batch.");
-  AttentionProgram built = build_attention(problem, device.target());
-  BoundAttention bound = {device.compile(built.program).bind(built.scalars), std::move(built.tensors)};
-  if (launches.size() >= kLaunchesPerThread) launches.clear();
-  return launches.emplace(key, std::move(bound)).first->second;
-}
-
-// Gathers one pass's operands. Rows that kernels cannot take where they are go through padded copies.
-class Pass {
- public:
-  explicit Pass(const AttentionCall& call) : place_(call.q.device()) {
-    const c10::IntArrayRef q = call.q.sizes();
-    const c10::IntArrayRef k = call.k.sizes();
-    const bool is_packed = call.query_offsets.defined();
-    const auto longest = [&](const c10::SymInt& limit, int64_t rows) {
-      return is_packed ? std::clamp<int64_t>(limit.expect_int(), 1, rows) : rows;
-    };
-    problem_.sizes = {.scalar = operand_of(call.q).scalar,
-                      .batch = is_packed ? call.query_offsets.numel() - 1 : q[0],
-                      .heads = q[1],
-                      .key_heads = k[1],
-                      .queries = longest(call.longest_queries, q[2]),
-                      .keys = longest(call.longest_keys, k[2]),
-                      .all_queries = q[0] * q[2]};
-    problem_.sizes.width = padded_width(call.q);
-    problem_.sizes.value_width = padded_width(call.v);
-    problem_.all_keys = k[2];
-    problem_.options = call.options;
-    problem_.options.scale = call.scale.value_or(1 / std::sqrt(static_cast<double>(std::max<int64_t>(q[3], 1))));
-    read_rows(kQ, call.q);
-    read_rows(kK, call.k);
-    read_rows(kV, call.v);
-    read(kMask, call.mask);
-    read(kSlopes, call.slopes);
-    read(kSinks, call.sinks);
-    read(kSeed, call.seed);
-    read(kQueryOffsets, call.query_offsets);
-    read(kKeyOffsets, call.key_offsets);
-  }
-
-  void read(Role role, const Tensor& tensor) {
-    if (!tensor.defined()) return;
-    check_storage("tile::attention: an argument", tensor);
-    use(role, is_lazy(tensor) ? copies_.emplace_back(tensor.clone()) : tensor);
-  }
-
-  void read_dense(Role role, const Tensor& tensor) {
-    if (tensor.defined()) read(role, Tensor(copies_.emplace_back(tensor.contiguous())));
-  }
-
-  void read_rows(Role role, const Tensor& tensor) {
-    read(role, tensor);
-    if (is_aligned(role, tensor)) return;
-    const Tensor copy = padded_like(tensor);
-    if (copy.size(3) != tensor.size(3)) copy.zero_();
-    copy.narrow(3, 0, tensor.size(3)).copy_(tensor);
-    use(role, copies_.emplace_back(copy));
-  }
-
-  void write_rows(Role role, const Tensor& tensor) {
-    use(role, tensor);
-    if (!is_aligned(role, tensor)) use(role, staged_.emplace_back(padded_like(tensor), tensor).first);
-  }
-
-  // Reading through const_data_ptr leaves copy-on-write storage shared.
-  void use(Role role, const Tensor& tensor) {
-    problem_.operands[role] = operand_of(tensor);
-    addresses_[role] = reinterpret_cast<intptr_t>(tensor.const_data_ptr());
-  }
-
-  AttentionProblem& problem() { return problem_; }
-
-  void run() const {
-    const BoundAttention& bound = launch_for(problem_, device_for(place_));
-    c10::SmallVector<void*, kRoles> addresses;
-    for (const auto& [role, offset] : bound.tensors)
-      addresses.push_back(std::bit_cast<void*>(addresses_[role] + offset));
-    run_on(place_, *bound.launch, addresses);
-    for (const auto& [padded, result] : staged_) result.copy_(padded.narrow(3, 0, result.size(3)));
-  }
-
- private:
-  int64_t padded_width(const Tensor& rows) const {
-    return round_up(std::max<int64_t>(rows.size(3), 1), attention_vector(problem_.sizes.scalar));
-  }
-  Tensor padded_like(const Tensor& rows) const { return allocate_rows_like(rows, padded_width(rows)); }
-  bool is_aligned(Role role, const Tensor& rows) const {
-    return has_aligned_rows(problem_.operands[role].value_or(AttentionOperand()), rows.size(3));
-  }
-
-  c10::Device place_;
-  AttentionProblem problem_;
-  std::array<intptr_t, kRoles> addresses_ = {};
-  std::vector<Tensor> copies_;
-  std::vector<std::pair<Tensor, Tensor>> staged_;
-};
 
 bool has_scores(const AttentionCall& call) {
   const bool has_sequences = !call.query_offsets.defined() || call.query_offsets.numel() > 1;
   return has_sequences && call.q.size(0) * call.q.size(1) * call.q.size(2) > 0 && call.k.size(1) * call.k.size(2) > 0;
 }
 
-// What to do with a pass that is ready. Fake tensors have none, and only get their results' shapes.
-using Finish = FunctionRef<void(Pass&)>;
-
-Stack forward(c10::ArrayRef<IValue> arguments, const Finish* finish) {
+Stack forward(c10::ArrayRef<IValue> arguments, const FinishPass* finish) {
   const AttentionCall call = AttentionCall::from(arguments);
   check_call(call);
   const Tensor out = allocate_rows_like(call.q, call.v.sym_size(3));
   const c10::SymIntArrayRef rows = call.q.sym_sizes().slice(0, 3);
-  const Tensor lse = allocate(rows, at::kFloat, call.q.device());
+  const Tensor lse = allocate_result(rows, at::kFloat, call.q.device());
   const Tensor remainder = allocate_if(call.has_additive_mask(), rows, at::kFloat, call.q.device());
   if (finish != nullptr && has_scores(call)) {
-    Pass pass(call);
+    AttentionPass pass(call);
     pass.write_rows(kOut, out);
     pass.use(kLse, lse);
     if (call.has_additive_mask()) pass.use(kLseRemainder, remainder);
@@ -269,7 +96,7 @@ Tensor mask_gradient_sums(const AttentionCall& call, const Tensor& gradient, boo
   return gradient.new_zeros(deterministic ? scores : gradient.sizes(), at::kFloat);
 }
 
-Stack backward(c10::ArrayRef<IValue> arguments, const Finish* finish) {
+Stack backward(c10::ArrayRef<IValue> arguments, const FinishPass* finish) {
   const AttentionCall call = AttentionCall::from(arguments);
   const c10::ArrayRef<IValue> rest = arguments.slice(AttentionCall::kArguments);
   const AttentionResults results = {rest[0].toTensor(), rest[1].toTensor(), tensor_or_undefined(rest[2])};
@@ -294,7 +121,7 @@ Stack backward(c10::ArrayRef<IValue> arguments, const Finish* finish) {
   const std::array gradients = {gradient_of(call.q), gradient_of(call.k), gradient_of(call.v),
                                 allocate_if(wants_mask, mask.sym_sizes(), mask.scalar_type(), call.q.device())};
   if (finish != nullptr && has_scores(call)) {
-    Pass pass(call);
+    AttentionPass pass(call);
     pass.problem().deterministic = at::globalContext().deterministicAlgorithms();
     const Tensor sums = wants_mask ? mask_gradient_sums(call, gradients[3], pass.problem().deterministic) : Tensor();
     pass.read_rows(kOut, results.out);
@@ -314,37 +141,13 @@ Stack backward(c10::ArrayRef<IValue> arguments, const Finish* finish) {
   return {gradients[0], gradients[1], gradients[2], gradients[3]};
 }
 
-template <auto kPass, bool kIsFake>
-void run_boxed(const c10::OperatorHandle& op, Stack* stack) {
-  const size_t count = op.schema().arguments().size();
-  const auto launch = [](Pass& pass) { pass.run(); };
-  const Finish finish = launch;
-  Stack results = kPass(torch::jit::last(*stack, count), kIsFake ? nullptr : &finish);
-  torch::jit::drop(*stack, count);
-  std::ranges::move(results, std::back_inserter(*stack));
-}
-
-// For tests and tuning: the program that a pass would run on the chip that the last argument names, as text.
-template <auto kPass>
-void plan_boxed(const c10::OperatorHandle& op, Stack* stack) {
-  const size_t count = op.schema().arguments().size();
-  std::string text;
-  const auto plan = [&](Pass& pass) {
-    text = print(build_attention(pass.problem(), gpu_target(stack->back().toStringRef())).program, {.locations = true});
-  };
-  const Finish finish = plan;
-  kPass(torch::jit::last(*stack, count), &finish);
-  torch::jit::drop(*stack, count);
-  stack->emplace_back(std::move(text));
-}
-
 template <auto kPass>
 void define(torch::Library& library, const char* name, const std::string& parameters, const char* returns) {
   using torch::CppFunction;
   library.def(c10::str(name, "(", parameters, ") -> ", returns).c_str(), {at::Tag::pt2_compliant_tag});
-  library.impl(name, c10::kCPU, CppFunction::makeFromBoxedFunction<&run_boxed<kPass, false>>());
-  library.impl(name, c10::kCUDA, CppFunction::makeFromBoxedFunction<&run_boxed<kPass, false>>());
-  library.impl(name, c10::kMeta, CppFunction::makeFromBoxedFunction<&run_boxed<kPass, true>>());
+  library.impl(name, c10::kCPU, CppFunction::makeFromBoxedFunction<&run_pass<kPass, false>>());
+  library.impl(name, c10::kCUDA, CppFunction::makeFromBoxedFunction<&run_pass<kPass, false>>());
+  library.impl(name, c10::kMeta, CppFunction::makeFromBoxedFunction<&run_pass<kPass, true>>());
 }
 
 }  // namespace
@@ -394,9 +197,9 @@ TORCH_LIBRARY_FRAGMENT(tile, library) {
 TORCH_LIBRARY_FRAGMENT(_tile_testing, library) {
   using torch::CppFunction;
   library.def(("plan_attention_forward(" + kCallSchema + ", str chip) -> str").c_str(),
-              CppFunction::makeFromBoxedFunction<&plan_boxed<forward>>());
+              CppFunction::makeFromBoxedFunction<&plan_pass<forward>>());
   library.def(("plan_attention_backward(" + kBackwardSchema + ", str chip) -> str").c_str(),
-              CppFunction::makeFromBoxedFunction<&plan_boxed<backward>>());
+              CppFunction::makeFromBoxedFunction<&plan_pass<backward>>());
 }
 
 }  // namespace tile
