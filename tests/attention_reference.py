@@ -1,5 +1,7 @@
 """What attention is held against: its definition, in plain PyTorch."""
 
+from contextlib import contextmanager
+
 import torch
 from gemm_reference import assert_accurate
 
@@ -111,3 +113,12 @@ def check_varlen_attention(*inputs, gradients=True, **options):
 def qkv(device, dtype=torch.float16, batch=(2,), heads=2, key_heads=None, queries=70, keys=90, width=32, values=None):
     sizes = [(heads, queries, width), (key_heads or heads, keys, width), (key_heads or heads, keys, values or width)]
     return [torch.randn(*batch, *size).to(device, dtype) for size in sizes]
+
+
+@contextmanager
+def counting_attention():
+    """Gives a list, which afterwards holds the number of forward passes. A profiler changes no module's path."""
+    calls = []
+    with torch.autograd.profiler.profile() as profile:
+        yield calls
+    calls.append(sum(event.name == "tile::_attention_forward" for event in profile.function_events))

@@ -3,10 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from torch_tile import nn
 from torch_tile._C import SimulationError
 from torch_tile._explain import explain
 from torch_tile._native import load_operators
 from torch_tile._simulation import simulate
+from torch_tile.nn._registration import register_with_transformers
 
 if TYPE_CHECKING:
     from torch_tile._alias import alias_tilelang
@@ -47,6 +49,7 @@ __all__ = [
     "is_cache_enabled",
     "jit",
     "next_power_of_2",
+    "nn",
     "par_compile",
     "set_log_level",
     "simulate",
@@ -91,3 +94,4 @@ def __getattr__(name: str) -> Any:
 
 
 load_operators()
+register_with_transformers()
