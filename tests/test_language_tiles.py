@@ -321,7 +321,7 @@ def test_tile_operations_that_depend_on_their_threads_are_refused():
         def by_group(x: T.Tensor((2, 40)), rows: T.Tensor((2,), "int32")):
             with T.Kernel(1, threads=256):
                 row = rows[T.get_thread_binding() // 128]
-                with T.ws(1):
+                if row > 0:
                     T.clear(x[row, :])  # here
 
 

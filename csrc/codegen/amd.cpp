@@ -87,6 +87,8 @@ class AmdEmitter final : public Emitter {
       case Opcode::Ballot:
         return assign(instruction.outputs.at(0),
                       call("llvm.amdgcn.ballot.i64", ir_.getInt64Ty(), {value(instruction.inputs.at(0))}));
+      case Opcode::ActiveLanes:
+        return assign(instruction.outputs.at(0), call("llvm.amdgcn.ballot.i64", ir_.getInt64Ty(), {ir_.getTrue()}));
       case Opcode::Abort: call("llvm.trap", ir_.getVoidTy()); return;
       case Opcode::Mma: return emit_mma(instruction);
       case Opcode::Signal: return emit_signal(instruction);

@@ -56,6 +56,9 @@ Value* Emitter::update_element(const Store& store, Op combine, Value* pointer, V
   const Scalar scalar = store.buffer->scalar;
   const llvm::Align alignment(byte_size(scalar));
   const llvm::SyncScope::ID threads = sync_scope(store.buffer->scope);
+  if (combine == Op::Exchange) {
+    return ir_.CreateAtomicRMW(Update::Xchg, pointer, operand, alignment, Ordering::Monotonic, threads);
+  }
   if (!is_float(scalar) || (combine == Op::Add && !is_narrow_float(scalar))) {
     const Update::BinOp update = is_float(scalar) ? Update::FAdd : integer_update(combine, scalar);
     return ir_.CreateAtomicRMW(update, pointer, operand, alignment, Ordering::Monotonic, threads);

@@ -101,6 +101,10 @@ void Emitter::write_slots(const Buffer& buffer, int64_t first, Value* value) {
 }
 
 Value* Emitter::pointer_to(const Buffer& buffer, Value* index) {
+  if (buffer->is_absolute()) {
+    return ir_.CreateIntToPtr(ir_.CreateMul(index, ir_.getInt64(byte_size(buffer->scalar))),
+                              ir_.getPtrTy(target_.vendor == Vendor::Host ? 0 : kGlobalSpace));
+  }
   Value*& start = pointers_[buffer.get()];
   at_entry(start, [&] {
     if (buffer->scope == Scope::Local) return allocate(llvm::ArrayType::get(ir_.getInt8Ty(), buffer->bytes()));

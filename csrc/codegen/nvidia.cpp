@@ -223,20 +223,30 @@ class NvidiaEmitter final : public Emitter {
     if (!offers(target_, instruction.opcode)) unsupported(instruction);
     const auto input = [&](size_t i) { return value(instruction.inputs.at(i)); };
     const auto number = [&](size_t i) { return immediate(instruction.inputs.at(i)); };
+    const auto members = [&](size_t i) { return i < instruction.inputs.size() ? input(i) : ir_.getInt32(~0U); };
     switch (instruction.opcode) {
       case Opcode::Barrier: return emit_barrier(instruction.inputs.at(0), number(1));
-      case Opcode::WaveBarrier: return ptx("bar.warp.sync 0xffffffff;");
+      case Opcode::BarrierArrive:
+        return ptx(tile::format("bar.arrive $0, {};", number(1)), {word(instruction.inputs.at(0))});
+      case Opcode::WaveBarrier:
+        return instruction.inputs.empty() ? ptx("bar.warp.sync 0xffffffff;") : ptx("bar.warp.sync $0;", {input(0)});
       case Opcode::ClusterBarrier:
         return ptx(tile::format("barrier.cluster.arrive{}; barrier.cluster.wait;", number(0) != 0 ? "" : ".relaxed"));
       case Opcode::ShuffleXor:
         return emit_shuffle(instruction,
                             [&](Value* word, int mask) { return shuffle("bfly", word, ir_.getInt32(mask)); });
       case Opcode::LoadPeer: return emit_load_peer(instruction);
+      case Opcode::StorePeer: return emit_store_peer(instruction);
+      case Opcode::PeerFence: return ptx("fence.proxy.async; fence.acq_rel.cluster;");
       case Opcode::GridBarrier: return emit_grid_barrier();
       case Opcode::Shuffle:
-        return emit_shuffle_words(instruction, [&](Value* word) { return shuffle("idx", word, input(1)); });
+        return emit_shuffle_words(instruction, [&](Value* word) { return shuffle("idx", word, input(1), members(2)); });
       case Opcode::Ballot: {
-        Value* lanes = call("llvm.nvvm.vote.ballot.sync", ir_.getInt32Ty(), {ir_.getInt32(~0U), input(0)});
+        Value* lanes = call("llvm.nvvm.vote.ballot.sync", ir_.getInt32Ty(), {members(1), input(0)});
+        return assign(instruction.outputs.at(0), ir_.CreateZExt(lanes, ir_.getInt64Ty()));
+      }
+      case Opcode::ActiveLanes: {
+        Value* lanes = ptx_results("activemask.b32 $0;", {ir_.getInt32Ty()}, {})[0];
         return assign(instruction.outputs.at(0), ir_.CreateZExt(lanes, ir_.getInt64Ty()));
       }
       case Opcode::Print: return emit_print(instruction);
@@ -259,6 +269,8 @@ class NvidiaEmitter final : public Emitter {
         return ptx("mbarrier.arrive.shared::cluster.b64 _, [$0];", {peer_address(instruction)});
       case Opcode::MbarrierExpect:
         return ptx(tile::format("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {};", number(1)), {input(0)});
+      case Opcode::MbarrierExpectOnly:
+        return ptx(tile::format("mbarrier.expect_tx.shared::cta.b64 [$0], {};", number(1)), {input(0)});
       case Opcode::MbarrierWait:
         return ptx(
             "{ .reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra retry; }",
@@ -333,9 +345,9 @@ class NvidiaEmitter final : public Emitter {
          {text_constant(message.text.at(0)), name, ir_.getInt32(0), name, ir_.getInt64(1)});
   }
 
-  Value* shuffle(const char* mode, Value* word, Value* lane) {
+  Value* shuffle(const char* mode, Value* word, Value* lane, Value* members = nullptr) {
     return call(tile::format("llvm.nvvm.shfl.sync.{}.i32", mode), ir_.getInt32Ty(),
-                {ir_.getInt32(~0U), word, lane, ir_.getInt32(target_.wave_size - 1)});
+                {members != nullptr ? members : ir_.getInt32(~0U), word, lane, ir_.getInt32(target_.wave_size - 1)});
   }
 
   Value* peer_address(const Instruction& instruction) {
@@ -351,6 +363,15 @@ class NvidiaEmitter final : public Emitter {
         ptx_results(tile::format("ld.shared::cluster.{} {}, [${}];", access_type(bytes), access_data(0, count), count),
                     std::vector<llvm::Type*>(count, ir_.getInt32Ty()), {peer_address(instruction)});
     assign(output, from_memory(from_words(ir_, words, memory_type(output->type)), output->type.scalar));
+  }
+
+  void emit_store_peer(const Instruction& instruction) {
+    const Expr& stored = instruction.inputs.at(2);
+    Values operands = {peer_address(instruction)};
+    append(operands, to_words(ir_, value(stored->type == Scalar::Bool ? cast(Scalar::U8, stored) : stored)));
+    ptx(tile::format("st.shared::cluster.{} [$0], {};", access_type(stored->type.bytes()),
+                     access_data(1, operands.size() - 1)),
+        operands);
   }
 
   void emit_mma(const Instruction& mma) {

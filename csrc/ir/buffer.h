@@ -35,6 +35,8 @@ struct BufferNode {
   Expr outside;                  // global only: a constant for reads outside the shape to give in place of zero
   Buffer base;                   // of a view: the buffer whose storage this one names. Tile IR only
 
+  // A global buffer that starts at address zero, for kernels that compute addresses. It needs no declaration.
+  bool is_absolute() const { return scope == Scope::Global && address == 0; }
   int rank() const { return static_cast<int>(shape.size()); }
   Shape constant_shape() const;
   // On-chip size, padding included.

@@ -41,11 +41,13 @@ struct Signature {
   int min_outputs = 0;
   int max_outputs = 0;
   bool takes_coordinates = false;
+  bool takes_members = false;
 };
 
 Signature signature_of(Opcode opcode) {
   switch (opcode) {
-    case Opcode::WaveBarrier:
+    case Opcode::WaveBarrier: return {.takes_members = true};
+    case Opcode::PeerFence:
     case Opcode::GridBarrier:
     case Opcode::Print:
     case Opcode::Abort:
@@ -58,11 +60,13 @@ Signature signature_of(Opcode opcode) {
     case Opcode::ReleaseSuccessor: return {""};
     case Opcode::ClusterBarrier:
     case Opcode::CopyAsyncWait: return {"C"};
-    case Opcode::Barrier:
     case Opcode::BulkWait:
     case Opcode::SetRegisters: return {"CC"};
     case Opcode::MbarrierArrive: return {"x"};
+    case Opcode::Barrier:
+    case Opcode::BarrierArrive:
     case Opcode::MbarrierInit:
+    case Opcode::MbarrierExpectOnly:
     case Opcode::MbarrierExpect: return {"xC"};
     case Opcode::MbarrierArrivePeer:
     case Opcode::MbarrierWait:
@@ -70,8 +74,10 @@ Signature signature_of(Opcode opcode) {
     case Opcode::AwaitSignal: return {"xx"};
     case Opcode::ShuffleXor:
     case Opcode::LoadMatrix: return {"xC", 1, 1};
-    case Opcode::Ballot: return {"x", 1, 1};
-    case Opcode::Shuffle:
+    case Opcode::Ballot: return {"x", 1, 1, false, true};
+    case Opcode::ActiveLanes: return {"", 1, 1};
+    case Opcode::Shuffle: return {"xx", 1, 1, false, true};
+    case Opcode::StorePeer: return {"xxx"};
     case Opcode::LoadPeer: return {"xx", 1, 1};
     case Opcode::Mma: return {"CCCxx", 1, 1};
     case Opcode::StoreMatrix: return {"xxC"};
@@ -96,6 +102,8 @@ bool has_right_types(const Instruction& instruction) {
   switch (instruction.opcode) {
     case Opcode::Shuffle: return is_scalar(in[0]) && out[0]->type == in[0]->type && in[1]->type == Scalar::I32;
     case Opcode::Ballot: return in[0]->type == Scalar::Bool && out[0]->type == Scalar::U64;
+    case Opcode::ActiveLanes: return out[0]->type == Scalar::U64;
+    case Opcode::StorePeer:
     case Opcode::Print:
     case Opcode::Abort: return std::ranges::all_of(in, is_scalar);
     default: return true;
@@ -159,6 +167,7 @@ void instruction(const Instruction& instruction, const Kernel& kernel, Location 
     }
     if (signature.takes_coordinates) wanted += kernel.tensor_maps[map].dims.size();
   }
+  if (signature.takes_members && inputs.size() == wanted + 1 && inputs.back()->type == Scalar::U32) ++wanted;
   const bool is_message = instruction.opcode == Opcode::Print || instruction.opcode == Opcode::Abort;
   if (is_message) wanted = inputs.size();
   if (instruction.text.size() != (is_message ? wanted + 1 : 0)) {

@@ -88,10 +88,13 @@ void tile_operation(const Copy& copy, Location where) {
             copy.mode == CopyMode::Async ? "an asynchronous copy goes from global to shared memory"
                                          : "a bulk copy goes between global and shared memory");
   }
-  if (copy.mode == CopyMode::Bulk && source->scalar != destination->scalar) {
+  if (copy.mode == CopyMode::Bulk && !copy.announced && source->scalar != destination->scalar) {
     fail_at(where, "copy: a bulk copy cannot convert {} to {}", name_of(source->scalar), name_of(destination->scalar));
   }
-  if ((copy.mbarrier.defined() || copy.multicast) && (copy.mode != CopyMode::Bulk || !loads)) {
+  if (copy.announced && (!loads || !copy.mbarrier.defined() || copy.multicast)) {
+    fail_at(where, "copy: an announced copy loads one block's shared memory, and has an mbarrier");
+  }
+  if (!copy.announced && (copy.mbarrier.defined() || copy.multicast) && (copy.mode != CopyMode::Bulk || !loads)) {
     fail_at(where, "copy: only a bulk load has an mbarrier or is multicast");
   }
   if (copy.mbarrier.defined() && copy.mbarrier->type != Scalar::I32) {

@@ -11,6 +11,7 @@ namespace {
 constexpr int64_t kManyLines = 64;
 
 Expr result_of(Builder& b, Opcode opcode, Exprs inputs, Scalar scalar, Location where) {
+  std::erase_if(inputs, [](const Expr& input) { return !input.defined(); });
   const Expr output = load(local_buffer("received", scalar), {0});
   b.instruction(opcode, std::move(inputs), {output}, where);
   return b.let("received", output, where);
@@ -94,7 +95,7 @@ void atomic_copy(Builder& b, Op combine, const Region& source, const Region& des
 }
 
 Expr shuffle(Builder& b, ShuffleKind kind, const Expr& value, const Expr& operand, int width, const Expr& lane,
-             Location where) {
+             const Expr& members, Location where) {
   if (!is_power_of_two(width)) fail_at(where, "shuffle: the width must be a power of two, not {}", width);
   const Expr amount = cast(Scalar::I32, operand);
   const Expr first = lane / width * width;
@@ -105,12 +106,14 @@ Expr shuffle(Builder& b, ShuffleKind kind, const Expr& value, const Expr& operan
     const Expr wanted = kind == ShuffleKind::Down ? lane + amount : lane ^ amount;
     source = select(wanted < first + width, wanted, lane);
   }
-  return result_of(b, Opcode::Shuffle, {value, source}, value->type.scalar, where);
+  return result_of(b, Opcode::Shuffle, {value, source, members}, value->type.scalar, where);
 }
 
-Expr ballot(Builder& b, const Expr& condition, Location where) {
-  return result_of(b, Opcode::Ballot, {cast(Scalar::Bool, condition)}, Scalar::U64, where);
+Expr ballot(Builder& b, const Expr& condition, const Expr& members, Location where) {
+  return result_of(b, Opcode::Ballot, {cast(Scalar::Bool, condition), members}, Scalar::U64, where);
 }
+
+Expr active_lanes(Builder& b, Location where) { return result_of(b, Opcode::ActiveLanes, {}, Scalar::U64, where); }
 
 Expr decode_nibble(Nibble kind, const Expr& bits) {
   if (kind == Nibble::U4) return apply(Op::And, {bits, 15});

@@ -15,7 +15,7 @@ void atomic_copy(Builder& b, Op combine, const Region& source, const Region& des
                  MemoryOrder order = MemoryOrder::Relaxed, Location where = Location::current());
 
 // The `value` of another lane. Lanes form groups of `width`, a power of two up to the size of a wave. The whole wave
-// must take part.
+// must take part, or else the `members` of ir/instruction.h.
 enum class ShuffleKind : uint8_t {
   Index,  // lane `operand` of the group, modulo its width
   Up,     // `operand` lanes lower, or the lane's own where the group has none
@@ -23,9 +23,10 @@ enum class ShuffleKind : uint8_t {
   Xor,    // the lane's index ^ `operand`, or the lane's own where that lies in a later group
 };
 Expr shuffle(Builder& b, ShuffleKind kind, const Expr& value, const Expr& operand, int width, const Expr& lane,
-             Location where = Location::current());
+             const Expr& members = {}, Location where = Location::current());
 // A u64 with a bit for each lane of the wave in which the condition holds.
-Expr ballot(Builder& b, const Expr& condition, Location where = Location::current());
+Expr ballot(Builder& b, const Expr& condition, const Expr& members = {}, Location where = Location::current());
+Expr active_lanes(Builder& b, Location where = Location::current());
 
 // Elements of four bits. A buffer of i8 or u8 holds them in pairs along its last dimension, the first in the low bits,
 // so their last index counts half bytes.

@@ -27,8 +27,8 @@ constexpr auto kOpNames = std::to_array<std::string_view>(
      "erf",           "tan",       "asin",         "acos",       "atan",        "sinh",
      "cosh",          "asinh",     "acosh",        "atanh",      "exp10",       "log10",
      "erfc",          "pow",       "atan2",        "fmod",       "copy_sign",   "fma",
-     "fast_exp2",     "fast_log2", "fast_div"});
-static_assert(kOpNames.size() == static_cast<size_t>(Op::FastDiv) + 1);
+     "fast_exp2",     "fast_log2", "fast_div",     "exchange"});
+static_assert(kOpNames.size() == static_cast<size_t>(Op::Exchange) + 1);
 
 constexpr int64_t kMostBlocks = std::numeric_limits<int32_t>::max();
 
@@ -77,6 +77,7 @@ Expr converted(Scalar scalar, const Expr& value) {
 }  // namespace
 
 bool accepts(Op op, Scalar scalar) {
+  if (op == Op::Exchange) return false;
   if (op == Op::Select || is_comparison(op)) return true;
   if (op == Op::Not) return scalar == Scalar::Bool;
   if (op >= Op::FastExp2) return is_float(scalar) && scalar != Scalar::F64;

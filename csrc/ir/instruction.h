@@ -1,5 +1,8 @@
 // Machine instructions. Each line below gives "outputs <- inputs". An output is a Load of a local buffer at a constant
 // index, naming the registers written. Inputs in CAPITALS are constants. Addresses come from AddressOf.
+//
+// An instruction of a wave needs all its lanes, unless it is given `members`: a u32 with a bit for each of the 32 lanes
+// around the one that runs it. Just those must then run it together.
 #pragma once
 
 #include <cstdint>
@@ -9,9 +12,11 @@
 namespace tile {
 
 enum class Opcode : uint8_t {
-  // <- ID, THREADS. Orders memory among the THREADS threads that name ID. Barrier 0 is the whole block's.
+  // <- id, THREADS. Orders memory among the THREADS threads that name id. Barrier 0 is the whole block's.
   Barrier,
-  // Orders memory among the lanes of a wave.
+  // <- id, THREADS. Counts among the THREADS threads of that barrier, but goes on without them.
+  BarrierArrive,
+  // <- [members]. Orders memory among the lanes of a wave.
   WaveBarrier,
   // <- ORDERS_MEMORY. All threads of the cluster. Without ORDERS_MEMORY it publishes only what MbarrierInitFence
   // covers.
@@ -21,12 +26,19 @@ enum class Opcode : uint8_t {
 
   // value <- value, MASK. Each lane gets the scalar of lane (its own ^ MASK).
   ShuffleXor,
-  // value <- value, i32 lane. Each lane gets the scalar of the lane that it names, modulo the size of a wave.
+  // value <- value, i32 lane, [members]. Each lane gets the scalar of the lane that it names, modulo the size of a
+  // wave.
   Shuffle,
-  // u64 <- bool. A bit for each lane of the wave, the first lowest.
+  // u64 <- bool, [members]. A bit for each lane of the wave, the first lowest.
   Ballot,
+  // u64 <- . A bit for each lane that runs this together with this one.
+  ActiveLanes,
   // value <- shared address, rank. Reads a scalar in another block of the cluster.
   LoadPeer,
+  // <- shared address, rank, value. Writes a scalar there.
+  StorePeer,
+  // Makes this thread's StorePeers precede whatever follows an arrival that it makes, or is ordered before.
+  PeerFence,
 
   // c <- M, N, K, a, b. c += a * b over one wave: mma.sync (row.col) or MFMA, chosen by shape and operand type.
   // Operands are vectors of elements in the vendor's register order.
@@ -47,6 +59,7 @@ enum class Opcode : uint8_t {
   MbarrierArrive,      // <- address
   MbarrierArrivePeer,  // <- address, rank. At the same address in that block of the cluster
   MbarrierExpect,      // <- address, BYTES. Arrives, and expects BYTES more
+  MbarrierExpectOnly,  // <- address, BYTES. The same without arriving
   MbarrierWait,        // <- address, parity. Until the phase of that parity has ended
 
   // MAP indexes Kernel::tensor_maps. Coordinates are i32, innermost first.

@@ -394,7 +394,7 @@ class Parser {
     result.destination = region();
     options([&] {
       return choice(syntax::kCopyModeNames, result.mode) || option("mbarrier", result.mbarrier) ||
-             flag("multicast", result.multicast);
+             flag("multicast", result.multicast) || flag("announced", result.announced);
     });
     return result;
   }

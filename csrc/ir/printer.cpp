@@ -439,6 +439,7 @@ class Printer {
     put_flag(syntax::kCopyModeNames[static_cast<size_t>(copy.mode)], copy.mode != CopyMode::Blocking);
     if (copy.mbarrier.defined()) put(" mbarrier ", copy.mbarrier);
     put_flag("multicast", copy.multicast);
+    put_flag("announced", copy.announced);
     put_location(where);
   }
 

@@ -28,7 +28,7 @@ enum class MemoryOrder : uint8_t { Relaxed, Acquire, Release, AcquireRelease, Se
 
 // Makes a store to global or shared memory replace each element, in one step, with combine(element, value).
 struct Atomic {
-  Op combine = Op::Add;  // Add, Min or Max; on integers also And, Or or Xor
+  Op combine = Op::Add;  // Add, Min, Max or Exchange; on integers also And, Or or Xor
   MemoryOrder order = MemoryOrder::Relaxed;
   Buffer previous;  // optional: a local buffer of one element that gets the old value, or zero if nothing is stored
 };
@@ -99,6 +99,9 @@ struct Copy {
   CopyMode mode = CopyMode::Blocking;
   Expr mbarrier;           // a bulk load reports its bytes at this address
   bool multicast = false;  // each block of the cluster loads a share, for all of them
+  // The load tells `mbarrier` of its bytes itself, and need not land before that phase ends. Threads move what the
+  // copy engine cannot.
+  bool announced = false;
 };
 
 // c = (accumulate ? c : 0) + op(a) * op(b), over the last two dimensions. c is a whole fragment; a and b are shared

@@ -108,6 +108,7 @@ class Verifier {
     if (!checked_.insert(buffer.get()).second) return;
     if (buffer->base) return check_view(buffer);
     if (buffer->scope != Scope::Global) return check_on_chip(*buffer);
+    if (buffer->is_absolute()) return check_global(buffer);
     check_declared(buffer);
     if (stage_ == Stage::Thread && std::ranges::count(kernel_->pointers, buffer) == 0) {
       fail_at(where_, "{} is not among the kernel's pointers", buffer->name);
@@ -223,8 +224,8 @@ class Verifier {
     if (buffer->scope != Scope::Global && buffer->scope != Scope::Shared) {
       fail_at(where_, "atomic: {} lives in registers. Use a global or a shared buffer", buffer->name);
     }
-    const bool is_listed = op == Op::Add || (op >= Op::Min && op <= Op::Xor);
-    if (!is_listed || !accepts(op, buffer->scalar) || buffer->scalar == Scalar::Bool || is_float8(buffer->scalar)) {
+    const bool combines = (op == Op::Add || (op >= Op::Min && op <= Op::Xor)) && accepts(op, buffer->scalar);
+    if ((!combines && op != Op::Exchange) || buffer->scalar == Scalar::Bool || is_float8(buffer->scalar)) {
       fail_at(where_, "atomic: there is no {} of {}", name_of(op), name_of(buffer->scalar));
     }
     if (store.may_defer) fail_at(where_, "atomic: the update of {} cannot be deferred", buffer->name);

@@ -44,6 +44,15 @@ std::string tuple_text(const Exprs& exprs) {
 
 std::string dtype_text(c10::ScalarType dtype) { return std::string(c10::getDtypeNames(dtype).first); }
 
+c10::SymInt bytes_spanned(c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides, size_t element_bytes) {
+  c10::SymInt elements = 1;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (sizes[dim] == 0) return 0;
+    elements += (sizes[dim] - 1) * strides[dim];
+  }
+  return elements * static_cast<int64_t>(element_bytes);
+}
+
 }  // namespace
 
 int64_t bits_of(const c10::Scalar& value, Scalar type) {
@@ -149,7 +158,14 @@ bool Signature::solve_one(const Equation& equation, Values& values) const {
 
 void Signature::check(size_t parameter, const at::TensorBase& tensor, const Values& values) const {
   const Parameter& declared = parameters_[parameter];
-  if (declared.kind == Parameter::Kind::Pointer) return;
+  if (declared.kind == Parameter::Kind::Pointer) {
+    const TensorLayout made = layout_of(parameter, values);
+    const c10::SymInt needed = bytes_spanned(made.sizes, made.strides, c10::elementSize(declared.dtypes.front()));
+    const c10::SymInt given = bytes_spanned(tensor.sym_sizes(), tensor.sym_strides(), tensor.itemsize());
+    if (given >= needed) return;
+    fail("{}: {} spans {} bytes, but the kernel makes it a tensor of shape {}, which spans {}", name_, declared.name,
+         concrete(given), tuple_text(made.sizes), concrete(needed));
+  }
   check_rank(parameter, tensor);
   if (std::ranges::count(declared.dtypes, tensor.scalar_type()) == 0) {
     std::string accepted;

@@ -67,7 +67,9 @@ std::optional<BulkPlan> plan_bulk_copy(const Copy& copy, int sharers) {
   const Layout& layout = *shared.buffer->layout;
   const std::vector<Digit> digits = layout.digits(Axis::Offset);
   for (size_t i = 0; i < extents.size(); ++i) {
-    const bool whole = extents[i] == layout.shape()[shared_dims[i]];
+    const int64_t slab = i == along ? digits[0].extent : layout.shape()[shared_dims[i]];
+    const bool whole = extents[i] % slab == 0 && (extents[i] == layout.shape()[shared_dims[i]] ||
+                                                  is_multiple(shared.origin[shared_dims[i]], slab));
     if (!whole || digits[i == along ? 0 : 1].dim != shared_dims[i]) return std::nullopt;
   }
   const int64_t row_bytes = digits[0].extent * byte_size(shared.buffer->scalar);

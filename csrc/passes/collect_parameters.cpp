@@ -9,7 +9,8 @@ namespace tile {
 void collect_parameters(Kernel& kernel, const Target& /*target*/) {
   std::unordered_set<const ExprNode*> known;
   const auto note_buffer = [&](const Buffer& buffer) {
-    if (buffer->scope == Scope::Global && std::ranges::find(kernel.pointers, buffer) == kernel.pointers.end()) {
+    if (buffer->scope == Scope::Global && !buffer->is_absolute() &&
+        std::ranges::find(kernel.pointers, buffer) == kernel.pointers.end()) {
       kernel.pointers.push_back(buffer);
     }
   };

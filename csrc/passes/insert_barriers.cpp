@@ -144,6 +144,7 @@ class Synchronizer {
   // Whether this is a branch or a loop that all threads take alike, as they must on the way to a tile operation.
   bool is_collective_control(const Stmt& stmt) const {
     if (stmt.as<If>() == nullptr && stmt.as<For>() == nullptr) return false;
+    if (stmt.as<For>() != nullptr && stmt.as<For>()->kind == LoopKind::Vectorized) return false;
     bool collective = !by_thread_.of(stmt);
     walk(stmt, [&](const Stmt& inner) { collective |= is_collective(inner); });
     return collective;
@@ -183,7 +184,7 @@ class Synchronizer {
   }
 
   void add_touches(const Stmt& stmt, std::vector<Touch>& touched) const {
-    if (bulk_copy(stmt, Scope::Shared) != nullptr) return;
+    if (const Copy* load = bulk_copy(stmt, Scope::Shared); load != nullptr && !load->announced) return;
     const auto* store = stmt.as<Store>();
     const bool sums = store != nullptr && store->atomic && store->atomic->combine == Op::Add &&
                       store->atomic->order == MemoryOrder::Relaxed && !store->atomic->previous;
@@ -191,6 +192,7 @@ class Synchronizer {
       if (!contested_.contains(access.buffer)) continue;
       // An instruction's operands are ordinary loads, whatever it does through the addresses that it is given.
       if (stmt.as<Instruction>() != nullptr && access.indices.empty()) continue;
+      if (stmt.as<Copy>() != nullptr && access.indices.empty() && access.region == nullptr) continue;
       touched.push_back({access.buffer, access.writes, std::nullopt, sums && access.buffer == store->buffer});
       if (access.region != nullptr) touched.back().region = *access.region;
     }

@@ -32,7 +32,7 @@ bool is_evenly_spaced(const std::vector<int64_t>& registers, int64_t run) {
 // Registers run along the dimension that is contiguous in the memory the loop touches, where the layout has a choice.
 Layout ordered_for_memory(const Parallel& loop, const std::vector<Access>& touched) {
   for (const Access& access : touched) {
-    if (is_fragment(access) || access.buffer->scope == Scope::Local) continue;
+    if (is_fragment(access) || access.buffer->scope == Scope::Local || access.indices.empty()) continue;
     const std::optional<BoxAccess> box = box_access(loop, access.indices);
     const int rank = access.buffer->rank();
     const std::optional<int> index = box ? contiguous_dim(access.buffer, order_from(0, rank)) : std::nullopt;

@@ -41,6 +41,10 @@ void select_bulk_stores(Kernel& kernel, const Target& target);
 void plan_shared_memory(Kernel& kernel, const Target& target);
 // Barriers, proxy fences and waits for bulk stores order every conflicting pair of accesses within a role.
 void insert_barriers(Kernel& kernel, const Target& target);
+// Announced loads are bulk copies where the copy engine can do them, and ordinary ones elsewhere.
+void select_bulk_loads(Kernel& kernel, const Target& target);
+// Roles fence what they hand to each other's matrix units, and ask only for registers that they can have.
+void reconcile_roles(Kernel& kernel, const Target& target);
 // Tile operations become each thread's own statements, and fragments its registers.
 void lower_tiles(Kernel& kernel, const Target& target);
 // The kernel starts while its predecessor drains, and waits for it just before touching global memory.

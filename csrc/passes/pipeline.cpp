@@ -32,6 +32,8 @@ constexpr auto kPipeline = std::to_array<Pass>({
     {"select-bulk-stores", select_bulk_stores, Blocks::Threaded},
     {"plan-shared-memory", plan_shared_memory, Blocks::Any},
     {"insert-barriers", insert_barriers, Blocks::Threaded},
+    {"select-bulk-loads", select_bulk_loads, Blocks::Threaded},
+    {"reconcile-roles", reconcile_roles, Blocks::Threaded},
     {"lower-tiles", lower_tiles, Blocks::Threaded},
     {"overlap-launch", overlap_launch, Blocks::Threaded},
     {"lower-roles", lower_roles, Blocks::Threaded},

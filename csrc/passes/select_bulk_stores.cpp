@@ -12,6 +12,15 @@ bool is_bulk_store_candidate(const Stmt& stmt) {
   return copy != nullptr && copy->destination.buffer->scope == Scope::Global && plan_bulk_copy(*copy);
 }
 
+void note_handed_over(const Roles& split, std::unordered_set<Buffer>& buffers) {
+  std::unordered_set<Buffer> seen;
+  for (const Role& role : split.roles) {
+    for (const Buffer& buffer : buffers_in(role.body)) {
+      if (!seen.insert(buffer).second) buffers.insert(buffer);
+    }
+  }
+}
+
 }  // namespace
 
 void select_bulk_stores(Kernel& kernel, const Target& target) {
@@ -23,6 +32,10 @@ void select_bulk_stores(Kernel& kernel, const Target& target) {
   walk(kernel.body, [&](Stmt& stmt) {
     const auto* copy = stmt.as<Copy>();
     if (copy != nullptr && copy->mode != CopyMode::Blocking) staged.insert(copy->destination.buffer);
+    if (const auto* split = stmt.as<Roles>()) note_handed_over(*split, staged);
+    if (stmt.as<Instruction>() != nullptr) {
+      for (const Access& access : own_accesses(stmt)) staged.insert(access.buffer);
+    }
     const bool candidate = is_bulk_store_candidate(stmt);
     for (const Access& access : own_accesses(stmt)) {
       if (!candidate || !access.writes) ordinary.insert(access.buffer);

@@ -36,7 +36,9 @@ void refuse_gpu_features(const Kernel& kernel, const Target& target) {
       if (combine == Op::Add || combine == Op::Xor || previous)
         refuse(stmt.where, format("an atomic that each of {} threads makes", kernel.threads));
     }
-    if (const auto* instruction = stmt.as<Instruction>(); instruction != nullptr && instruction->text.empty()) {
+    if (const auto* instruction = stmt.as<Instruction>(); instruction != nullptr && instruction->text.empty() &&
+                                                          instruction->opcode != Opcode::Barrier &&
+                                                          instruction->opcode != Opcode::WaveBarrier) {
       refuse(stmt.where, format("the instruction {}", name_of(instruction->opcode)));
     }
     if (stmt.as<Roles>() != nullptr) refuse(stmt.where, "roles");

@@ -68,6 +68,10 @@ class Survey {
     }
     Usage& usage = usage_of(access.buffer);
     const auto* copy = stmt.as<Copy>();
+    if (const auto* instruction = stmt.as<Instruction>(); instruction != nullptr && access.writes) {
+      // No barrier of ours orders what reaches these.
+      usage.other_role |= instruction->opcode == Opcode::MbarrierInit || instruction->opcode == Opcode::StorePeer;
+    }
     if (first_role) {
       usage.used.last = clock - 1;
     } else {

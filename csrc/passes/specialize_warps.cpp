@@ -309,7 +309,8 @@ bool is_scheduled(const Kernel& kernel) {
     const auto* reduce = stmt.as<Reduce>();
     scheduled |= stmt.as<Roles>() != nullptr ||
                  (instruction != nullptr &&
-                  (instruction->opcode == Opcode::ClusterBarrier || instruction->opcode == Opcode::GridBarrier)) ||
+                  (instruction->opcode == Opcode::ClusterBarrier || instruction->opcode == Opcode::MbarrierInit ||
+                   instruction->opcode == Opcode::GridBarrier)) ||
                  (reduce != nullptr && reduce->source->layout->size(Axis::Block) > 1);
   });
   return scheduled;

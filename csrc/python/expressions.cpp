@@ -91,6 +91,7 @@ void bind_expr(nb::module_& module) {
   module.def("concat", &concat);
   module.def("lanes_of", [](const Expr& vector, int first, int lanes) { return slice(vector, first, lanes); });
   module.def("load", [](const BufferHandle& from, const Exprs& indices) { return load(from.buffer, indices); });
+  module.def("address_of", [](const BufferHandle& of, const Exprs& indices) { return address_of(of.buffer, indices); });
   module.def("decode_nibble",
              [](std::string_view kind, const Expr& bits) { return decode_nibble(known_nibble(kind), bits); });
   module.def("encode_nibble",
@@ -111,6 +112,11 @@ void bind_buffer(nb::module_& module) {
   module.def("global_buffer", [](std::string name, std::string_view type, Exprs shape, const Exprs& strides,
                                  int64_t alignment) {
     return BufferHandle{global_buffer(std::move(name), known_scalar(type), std::move(shape), strides, alignment)};
+  });
+  module.def("absolute_buffer", [](std::string name, std::string_view type, Exprs shape, const Exprs& strides) {
+    BufferNode node = *global_buffer(std::move(name), known_scalar(type), std::move(shape), strides, 16);
+    node.address = 0;
+    return BufferHandle{make_buffer(std::move(node))};
   });
   module.def("shared_buffer", [](std::string name, std::string_view type, const Shape& shape) {
     return BufferHandle{shared_buffer(std::move(name), known_scalar(type), shape)};

@@ -10,8 +10,8 @@
 
 #include "ir/builder.h"
 #include "ir/compose.h"
+#include "ir/roles.h"
 #include "ir/syntax.h"
-#include "ir/team_work.h"
 #include "ir/text.h"
 #include "ir/verifier.h"
 #include "ir/walk.h"
@@ -100,12 +100,13 @@ void bind_composed_operations(nb::class_<Builder>& builder) {
                       bool reverse) { scan(self, known_op(combine), source, dim, destination, reverse, where); })
       .def("shuffle",
            [](Builder& self, Location where, std::string_view kind, const Expr& value, const Expr& operand, int width,
-              const Expr& lane) {
+              const Expr& lane, const Expr& members) {
              constexpr std::array<std::string_view, 4> kKinds = {"index", "up", "down", "xor"};
-             return shuffle(self, enumerator<ShuffleKind>(kKinds, kind), value, operand, width, lane, where);
+             return shuffle(self, enumerator<ShuffleKind>(kKinds, kind), value, operand, width, lane, members, where);
            })
-      .def("ballot",
-           [](Builder& self, Location where, const Expr& condition) { return ballot(self, condition, where); });
+      .def("ballot", [](Builder& self, Location where, const Expr& condition,
+                        const Expr& members) { return ballot(self, condition, members, where); })
+      .def("active_lanes", [](Builder& self, Location where) { return active_lanes(self, where); });
 }
 
 void bind_tile_operations(nb::class_<Builder>& builder) {
@@ -116,6 +117,11 @@ void bind_tile_operations(nb::class_<Builder>& builder) {
            })
       .def("copy", [](Builder& self, Location where, Region source,
                       Region destination) { self.copy(std::move(source), std::move(destination), where); })
+      .def("announced_copy",
+           [](Builder& self, Location where, Region source, Region destination, const Expr& mbarrier, bool by_each) {
+             const CopyMode mode = by_each ? CopyMode::Bulk : CopyMode::Blocking;
+             self.append({Copy{std::move(source), std::move(destination), mode, mbarrier, false, true}, where});
+           })
       .def("gemm",
            [](Builder& self, Location where, Region a, Region b, const BufferHandle& c, bool transpose_a,
               bool transpose_b, const Expr& accumulate, bool tf32) {
@@ -139,10 +145,12 @@ bool any_access(const Program& program, const Buffer& buffer, bool only_writes) 
 
 void bind_program(nb::module_& module) {
   nb::class_<Kernel>(module, "Kernel")
-      .def("__init__", [](Kernel* self, std::string name, const std::array<Expr, 3>& grid, int threads, Builder& body) {
-        new (self) Kernel{.name = std::move(name), .grid = grid, .threads = threads, .body = body.finish()};
-        share_team_work(*self);
+      .def("__init__", [](Kernel* self, std::string name, const std::array<Expr, 3>& grid, int threads, int cluster,
+                          Builder& body) {
+        new (self) Kernel{
+            .name = std::move(name), .grid = grid, .threads = threads, .cluster = cluster, .body = body.finish()};
         widen_fragments(*self);
+        assign_roles(*self);
       });
   nb::class_<Program>(module, "Program")
       .def("__init__",

@@ -141,6 +141,7 @@ Program Variants::specialize(const Facts& facts) const {
   for (Kernel& kernel : variant.kernels) {
     for (Expr& extent : kernel.grid) narrowing.update(extent);
     for (const Buffer& view : buffers_in(kernel.body)) {
+      if (view->is_absolute()) buffers.try_emplace(view, narrowing.updated(view, view->alignment));
       if (view->scope != Scope::Global || !view->base) continue;
       const Buffer base = buffers.at(view->base);
       buffers.try_emplace(view, narrowing.updated(view, base->alignment, base));

@@ -7,8 +7,18 @@
 
 namespace tile::sim {
 
-void Cluster::wave_barrier(Wave& wave) {
-  require_whole_wave(wave, name_of(Opcode::WaveBarrier));
+void Cluster::wave_barrier(Wave& wave, const Call& call) {
+  require_members(wave, call, 0);
+  if (!call.inputs.empty()) {
+    for (Mask rest = wave.active; rest != 0;) {
+      const Mask lanes = members(wave, call.inputs[0], first_lane(rest));
+      Clock clock;
+      ordering_.release(wave.clocks, lanes, clock);
+      wave.clocks.acquire(lanes, clock);
+      rest &= ~lanes;
+    }
+    return;
+  }
   auto clock = std::make_shared<Clock>();
   ordering_.release(wave.clocks, wave.active, *clock);
   wave.clocks.adopt(std::move(clock));
@@ -19,15 +29,19 @@ void Cluster::block_barrier(Wave& wave, const Call& call) {
   const int64_t id = integer(wave, call.inputs[0]);
   const int64_t threads = integer(wave, call.inputs[1]);
   const int block_threads = launch_.kernel.threads;
-  const int ids = launch_.target.vendor == Vendor::Nvidia ? ThreadBlock::kBarriers : 1;
+  const int ids = launch_.target.vendor == Vendor::Nvidia || threads == block_threads ? ThreadBlock::kBarriers : 1;
   if (id < 0 || id >= ids) fault(wave, "there is no barrier {}: {} has {}", id, launch_.target.name, ids);
-  if (id == 0 ? threads != block_threads : threads <= 0 || threads > block_threads || threads % lanes_ != 0) {
+  if (threads != block_threads && (id == 0 || threads <= 0 || threads > block_threads || threads % lanes_ != 0)) {
     fault(wave, "wrong count: barrier {} is given {} threads, but takes {} the block's {}", id, threads,
           id == 0 ? "all of" : "whole waves out of", block_threads);
   }
 
   Barrier& barrier = blocks_[wave.rank].barriers[id];
   if (barrier.arrived > 0 && barrier.expected != threads) {
+    if (barrier.waiting.empty()) {
+      fault(wave, "wrong count: barrier {} is given {} threads here, and {} by those that have arrived", id, threads,
+            barrier.expected);
+    }
     const Wave& other = *barrier.waiting[0];
     fault(wave, "wrong count: barrier {} is given {} threads by {}, and {} by {} at {}", id, threads,
           who(wave, wave.active), barrier.expected, who(other, other.active), line_name(statement(other)->where));
@@ -37,7 +51,7 @@ void Cluster::block_barrier(Wave& wave, const Call& call) {
           barrier.expected, who(wave, wave.active));
   }
   barrier.expected = threads;
-  arrive(wave, barrier, true);
+  arrive(wave, barrier, true, call.opcode == Opcode::Barrier);
 }
 
 void Cluster::cluster_barrier(Wave& wave, const Call& call) {
@@ -63,12 +77,12 @@ void Cluster::pass_grid_barrier() {
 }
 
 // Tells whether this arrival opened the barrier.
-bool Cluster::arrive(Wave& wave, Barrier& barrier, bool orders_memory) {
+bool Cluster::arrive(Wave& wave, Barrier& barrier, bool orders_memory, bool waits) {
   if (orders_memory) ordering_.release(wave.clocks, wave.active, barrier.clock);
   barrier.arrived += std::popcount(wave.active);
   if (barrier.arrived < barrier.expected) {
-    wave.at_barrier = true;
-    barrier.waiting.push_back(&wave);
+    wave.at_barrier = waits;
+    if (waits) barrier.waiting.push_back(&wave);
     return false;
   }
 
@@ -80,7 +94,7 @@ bool Cluster::arrive(Wave& wave, Barrier& barrier, bool orders_memory) {
     if (&barrier == &cluster_barrier_) return each.clocks.acquire(each.active, *clock);
     each.clocks.adopt(clock);
   };
-  pass(wave);
+  if (waits) pass(wave);
   for (Wave* other : std::exchange(barrier.waiting, {})) {
     pass(*other);
     other->at_barrier = false;

@@ -140,6 +140,8 @@ class Cluster {
   void check_bounds(const Wave& wave, const Step& step) const;
   bool call(Wave& wave, const Call& call);  // false if the wave has to wait
   void require_whole_wave(const Wave& wave, std::string_view what, bool every_lane = false) const;
+  void require_members(const Wave& wave, const Call& call, size_t position) const;
+  Mask members(const Wave& wave, const Operand& operand, int lane) const;
   int peer_rank(const Wave& wave, const Operand& rank, int lane) const;
   std::string waiting_for(const Wave& wave) const;
   void write_message(const Wave& wave, const Call& call) const;
@@ -150,7 +152,7 @@ class Cluster {
   void transfer(Wave& wave, const Transfer& transfer, bool stores);
   void transfer_local(Wave& wave, const Transfer& transfer, Mask lanes, bool stores);
   void update_atomically(Wave& wave, const Transfer& transfer, int lane, uint8_t* memory);
-  void load_peer(Wave& wave, const Call& call);
+  void access_peer(Wave& wave, const Call& call);
   int64_t shared_offset(const Wave& wave, const Operand& address, int lane) const;
   GlobalArray& global_array(const Wave& wave, const Operand& address, int lane) const;
   // These check an access, record it and return its memory. A plain store passes the bytes it is about to write.
@@ -168,11 +170,11 @@ class Cluster {
   void check_exits();
 
   // barriers.cpp
-  void wave_barrier(Wave& wave);
+  void wave_barrier(Wave& wave, const Call& call);
   void block_barrier(Wave& wave, const Call& call);
   void cluster_barrier(Wave& wave, const Call& call);
   void grid_barrier(Wave& wave);
-  bool arrive(Wave& wave, Barrier& barrier, bool orders_memory);
+  bool arrive(Wave& wave, Barrier& barrier, bool orders_memory, bool waits = true);
   void signal(Wave& wave, const Call& call);
   bool await_signal(Wave& wave, const Call& call);
 

@@ -158,12 +158,17 @@ void Cluster::check_bounds(const Wave& wave, const Step& step) const {
 bool Cluster::call(Wave& wave, const Call& call) {
   const LanesOf lanes{wave.active};
   switch (call.opcode) {
+    case Opcode::BarrierArrive:
     case Opcode::Barrier: block_barrier(wave, call); break;
-    case Opcode::WaveBarrier: wave_barrier(wave); break;
+    case Opcode::WaveBarrier: wave_barrier(wave, call); break;
     case Opcode::ClusterBarrier: cluster_barrier(wave, call); break;
     case Opcode::Shuffle:
     case Opcode::ShuffleXor: shuffle(wave, call); break;
-    case Opcode::LoadPeer: load_peer(wave, call); break;
+    case Opcode::LoadPeer:
+    case Opcode::StorePeer: access_peer(wave, call); break;
+    case Opcode::ActiveLanes:
+      for (const int lane : lanes) write(wave, call.outputs[0].registers[0])[lane] = wave.active;
+      break;
     case Opcode::GridBarrier: grid_barrier(wave); break;
     case Opcode::Ballot: ballot(wave, call); break;
     case Opcode::Print:
@@ -186,6 +191,7 @@ bool Cluster::call(Wave& wave, const Call& call) {
     case Opcode::MbarrierInitFence: fence_mbarrier_inits(wave); break;
     case Opcode::MbarrierArrive:
     case Opcode::MbarrierArrivePeer:
+    case Opcode::MbarrierExpectOnly:
     case Opcode::MbarrierExpect: arrive_at_mbarrier(wave, call); break;
     case Opcode::MbarrierWait: return await_mbarrier(wave, call);
 
@@ -210,6 +216,7 @@ bool Cluster::call(Wave& wave, const Call& call) {
         if (!reads_only) finish_groups(wave, lane_bit(lane), wave.threads[lane].bulk_writes, pending);
       }
       break;
+    case Opcode::PeerFence:
     case Opcode::AsyncProxyFence: fence_proxy(wave); break;
 
     case Opcode::WarpgroupFence:
@@ -258,6 +265,28 @@ void Cluster::require_whole_wave(const Wave& wave, std::string_view what, bool e
   if (wave.active == (every_lane ? first_lanes(lanes_) : wave.clocks.all)) return;
   fault(wave, "divergent collective: {} needs a whole wave of {} lanes, and is reached by only {}", what,
         every_lane ? lanes_ : std::popcount(wave.clocks.all), who(wave, wave.active));
+}
+
+// The lanes that one lane names, of those that exist.
+Mask Cluster::members(const Wave& wave, const Operand& operand, int lane) const {
+  constexpr int kNamed = 32;
+  return static_cast<Mask>(integer(wave, operand, lane)) << lane / kNamed * kNamed & wave.clocks.all;
+}
+
+// The members are input `position`, if there is one.
+void Cluster::require_members(const Wave& wave, const Call& call, size_t position) const {
+  if (position == call.inputs.size()) return require_whole_wave(wave, name_of(call.opcode));
+  for (const int lane : LanesOf{wave.active}) {
+    const Mask named = members(wave, call.inputs[position], lane);
+    if ((named & lane_bit(lane)) == 0) {
+      fault(wave, "divergent collective: {} runs {}, but is not among the lanes of its mask, {:#x}",
+            who(wave, lane_bit(lane)), name_of(call.opcode), integer(wave, call.inputs[position], lane));
+    }
+    if (const Mask missing = named & ~wave.active; missing != 0) {
+      fault(wave, "divergent collective: the mask of {} names {}, which it is not reached by", name_of(call.opcode),
+            who(wave, missing));
+    }
+  }
 }
 
 int Cluster::peer_rank(const Wave& wave, const Operand& rank, int lane) const {

@@ -1,6 +1,10 @@
 #include "sim/launch.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
 #include <limits>
 
@@ -32,7 +36,7 @@ GlobalArray::GlobalArray(const Buffer& buffer, const ScalarValues& scalars, void
     }
     if (shape[dim] > 1 && strides[dim] > 0) dims.push_back(dim);
   }
-  if (element_count(shape) == 0) return;
+  if (buffer->is_absolute() || element_count(shape) == 0) return;
 
   std::ranges::sort(dims, {}, [&](int dim) { return strides[dim]; });
   int64_t span = 1;
@@ -54,7 +58,16 @@ GlobalArray::GlobalArray(const Buffer& buffer, const ScalarValues& scalars) : Gl
   data = static_cast<uint8_t*>(storage_.get());
 }
 
+bool GlobalArray::is_mapped(int64_t address) const {
+  static const int64_t page_bytes = sysconf(_SC_PAGESIZE);
+  const int64_t page = address & -page_bytes;
+  if (page != mapped_page_ && msync(std::bit_cast<void*>(page), 1, MS_ASYNC) != 0) return false;
+  mapped_page_ = page;
+  return true;
+}
+
 bool GlobalArray::holds(int64_t offset, int64_t count) const {
+  if (buffer->is_absolute()) return is_mapped(offset) && is_mapped(offset + count - 1);
   if (offset < 0 || offset > bytes - count) return false;
   if (gapped_dims_.empty()) return true;
   const auto is_element = [&](int64_t byte) {

@@ -36,7 +36,10 @@ class GlobalArray {
   bool is_tracked = false;  // a tensor that the launch only reads has no races, and needs no history
 
  private:
-  std::vector<int> gapped_dims_;  // by falling stride; empty if there are no gaps or the dimensions interleave
+  bool is_mapped(int64_t address) const;
+
+  mutable int64_t mapped_page_ = -1;  // the last that was asked about
+  std::vector<int> gapped_dims_;      // by falling stride; empty if there are no gaps or the dimensions interleave
   std::shared_ptr<void> storage_;
 };
 

@@ -111,13 +111,13 @@ struct Cluster::Matrix {
 };
 
 void Cluster::shuffle(Wave& wave, const Call& call) {
-  require_whole_wave(wave, name_of(call.opcode));
+  require_members(wave, call, 2);
   const bool is_xor = call.opcode == Opcode::ShuffleXor;
   const int64_t distance = is_xor ? integer(wave, call.inputs[1]) : 0;
   if (distance < 0 || distance >= lanes_) fault(wave, "a shuffle by {} leaves a wave of {} lanes", distance, lanes_);
   std::array<Word, kMaxLanes> values = {};
   values.fill(poison(call.inputs[0].scalar));
-  std::copy_n(read(wave, call.inputs[0].registers[0]), wave.threads.size(), values.begin());
+  for (const int lane : LanesOf{wave.active}) values[lane] = read(wave, call.inputs[0].registers[0])[lane];
   Word* out = write(wave, call.outputs[0].registers[0]);
   for (const int lane : LanesOf{wave.active}) {
     out[lane] = values[is_xor ? lane ^ distance : integer(wave, call.inputs[1], lane) & (lanes_ - 1)];
@@ -125,10 +125,10 @@ void Cluster::shuffle(Wave& wave, const Call& call) {
 }
 
 void Cluster::ballot(Wave& wave, const Call& call) {
-  require_whole_wave(wave, name_of(call.opcode));
+  require_members(wave, call, 1);
   Mask votes = 0;
   for (const int lane : LanesOf{wave.active}) votes |= integer(wave, call.inputs[0], lane) != 0 ? lane_bit(lane) : 0;
-  std::fill_n(write(wave, call.outputs[0].registers[0]), lanes_, votes);
+  for (const int lane : LanesOf{wave.active}) write(wave, call.outputs[0].registers[0])[lane] = votes;
 }
 
 // Lane 8m + r gives the address of row r of the m-th 8x8 matrix. Lane l holds elements 2 * (l % 4) and the next of row

@@ -73,12 +73,13 @@ void Cluster::arrive_at_mbarrier(Wave& wave, const Call& call) {
     if (mbarrier.arrivals == mbarrier.count) {
       fault(wave, "too many arrivals: {} arrives at {}", who(wave, one), describe(mbarrier));
     }
-    if (call.opcode == Opcode::MbarrierExpect) {
+    if (call.opcode == Opcode::MbarrierExpect || call.opcode == Opcode::MbarrierExpectOnly) {
       mbarrier.expected_bytes += integer(wave, call.inputs[1], lane);
       if (mbarrier.expected_bytes < 0 || mbarrier.expected_bytes > kMaxCount) {
         fault(wave, "byte count out of range: {} leaves {}", who(wave, one), describe(mbarrier));
       }
     }
+    if (call.opcode == Opcode::MbarrierExpectOnly) continue;
     ++mbarrier.arrivals;
     ordering_.release(wave.clocks, one, mbarrier.current);
     try_to_end_phase(wave, one, mbarrier);

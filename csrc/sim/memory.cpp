@@ -1,5 +1,6 @@
 // Loads and stores, and the checks that every access goes through.
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "sim/cluster.h"
@@ -64,7 +65,8 @@ void Cluster::transfer(Wave& wave, const Transfer& transfer, bool stores) {
   const uint8_t* stored = stores && transfer.atomic == nullptr ? value.data() : nullptr;
   Event now = event(wave, 0, buffer, stores);
   now.is_atomic = transfer.atomic != nullptr;
-  now.may_find_undefined = now.is_atomic && transfer.atomic->combine == Op::And;
+  now.may_find_undefined =
+      now.is_atomic && (transfer.atomic->combine == Op::And || transfer.atomic->combine == Op::Exchange);
   for (const int lane : LanesOf{lanes}) {
     now.lanes = lane_bit(lane);
     now.time = wave.clocks.time;
@@ -111,9 +113,11 @@ void Cluster::update_atomically(Wave& wave, const Transfer& transfer, int lane, 
     const Word old = decode(scalar, size, memory);
     std::array<Word, 2> words = {old, read(wave, value)[lane]};
     if (wide != scalar) convert(scalar, wide, 2, words.data(), words.data());
-    Word result = 0;
-    compute(atomic.combine, wide, 1, &result, &words.front(), &words.back(), nullptr);
-    if (wide != scalar) convert(wide, scalar, 1, &result, &result);
+    Word result = read(wave, value)[lane];
+    if (atomic.combine != Op::Exchange) {
+      compute(atomic.combine, wide, 1, &result, &words.front(), &words.back(), nullptr);
+      if (wide != scalar) convert(wide, scalar, 1, &result, &result);
+    }
     std::memcpy(memory, &result, size);
     memory += size;
     if (transfer.previous != 0) write(wave, transfer.previous)[lane] = old;
@@ -142,15 +146,21 @@ void Cluster::transfer_local(Wave& wave, const Transfer& transfer, Mask lanes, b
   }
 }
 
-void Cluster::load_peer(Wave& wave, const Call& call) {
+void Cluster::access_peer(Wave& wave, const Call& call) {
   const Operand& address = call.inputs[0];
-  const Operand& out = call.outputs[0];
-  const int size = byte_size(out.scalar);
+  const bool stores = call.opcode == Opcode::StorePeer;
+  const Operand& value = stores ? call.inputs[2] : call.outputs[0];
+  const int size = byte_size(value.scalar);
   for (const int lane : LanesOf{wave.active}) {
     const int rank = peer_rank(wave, call.inputs[1], lane);
-    const Event now = event(wave, lane_bit(lane), call, address.buffer, false);
+    const Event now = event(wave, lane_bit(lane), call, address.buffer, stores);
     const SharedRange range = {rank, shared_offset(wave, address, lane), size, address.buffer_bytes};
-    write(wave, out.registers[0])[lane] = decode(out.scalar, size, access(wave, now, range, size));
+    uint8_t* memory = access(wave, now, range, size);
+    if (stores) {
+      std::memcpy(memory, &read(wave, value.registers[0])[lane], size);
+    } else {
+      write(wave, value.registers[0])[lane] = decode(value.scalar, size, memory);
+    }
     oblige(rank, now);
   }
 }
@@ -191,6 +201,10 @@ uint8_t* Cluster::access(const Wave& wave, const Event& event, SharedRange range
 uint8_t* Cluster::access(const Wave& wave, const Event& event, GlobalArray& array, int64_t offset, int64_t bytes,
                          int alignment, const uint8_t* stored) {
   if (!array.holds(offset, bytes)) {
+    if (array.buffer->is_absolute()) {
+      fault(wave, "wild pointer: {} reaches address {:#x} through {}, and no memory is there", describe(event), offset,
+            buffer_name(array.buffer));
+    }
     const int size = byte_size(array.buffer->scalar);
     fault(wave, "out of bounds: {} covers {} elements from offset {} of {}, which has shape {} and strides {}",
           describe(event), bytes / size, offset / size, buffer_name(array.buffer), shape_text(array.shape),
@@ -204,8 +218,8 @@ uint8_t* Cluster::access(const Wave& wave, const Event& event, GlobalArray& arra
     fault(wave, "{} reaches {} before {}, while the last kernel may still be running", describe(event),
           buffer_name(array.buffer), name_of(Opcode::AwaitPredecessor));
   }
-  uint8_t* memory = array.data + offset;
-  if (array.is_tracked) {
+  auto* memory = std::bit_cast<uint8_t*>(array.address() + offset);
+  if (array.is_tracked && !array.buffer->is_absolute()) {
     const bool repeats_value = stored != nullptr && std::memcmp(memory, stored, bytes) == 0;
     record(wave, event, array.history, offset, bytes, 0, array.is_workspace(), repeats_value);
   }

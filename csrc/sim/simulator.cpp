@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "ir/verifier.h"
+#include "ir/walk.h"
 #include "sim/cluster.h"
 #include "sim/launch.h"
 
@@ -47,6 +48,11 @@ std::vector<sim::GlobalArray> bind_buffers(const Program& program, const sim::Sc
     }
   }
   for (const Buffer& workspace : program.workspaces) arrays.emplace_back(workspace, scalars);
+  for (const Kernel& kernel : program.kernels) {
+    for (const Buffer& buffer : buffers_in(kernel.body)) {
+      if (buffer->is_absolute()) arrays.emplace_back(buffer, scalars, nullptr);
+    }
+  }
   return arrays;
 }
 

@@ -8,7 +8,10 @@ bool offers(const Target& target, Opcode opcode) {
   switch (opcode) {
     case Opcode::ClusterBarrier:
     case Opcode::LoadPeer:
+    case Opcode::StorePeer:
+    case Opcode::PeerFence:
     case Opcode::MbarrierArrivePeer: return target.max_cluster > 1;
+    case Opcode::BarrierArrive:
     case Opcode::GridBarrier:
     case Opcode::Print: return target.vendor == Vendor::Nvidia;
     case Opcode::LoadMatrix: return target.load_matrix;
@@ -20,6 +23,7 @@ bool offers(const Target& target, Opcode opcode) {
     case Opcode::MbarrierInitFence:
     case Opcode::MbarrierArrive:
     case Opcode::MbarrierExpect:
+    case Opcode::MbarrierExpectOnly:
     case Opcode::MbarrierWait:
     case Opcode::PrefetchTensorMap:
     case Opcode::BulkPrefetch:

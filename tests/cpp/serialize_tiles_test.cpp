@@ -340,7 +340,7 @@ TEST_P(SerializeTiles, RefusesWhatNeedsThreads) {
     return ThrowsMessage<Error>(testing::AllOf(testing::StartsWith(start), HasSubstr("a block is a single thread")));
   };
   EXPECT_THAT(serializing("{\nlet t = thread_index() }"), refusal("k.py:2: kernel k uses thread_index, but on "));
-  EXPECT_THAT(serializing("{ barrier(0, 128) }"), refusal("k.py:1: kernel k uses the instruction barrier"));
+  EXPECT_THAT(serializing("{ grid_barrier() }"), refusal("k.py:1: kernel k uses the instruction grid_barrier"));
   EXPECT_THAT(serializing("{ roles { role threads 128 {} } }"), refusal("k.py:1: kernel k uses roles"));
   EXPECT_THAT(serializing("grid [2] cluster 2 {}"), refusal("kernel k uses clusters of 2 blocks"));
 }

@@ -151,7 +151,7 @@ TEST(Verifier, Instructions) {
   EXPECT_THAT(verdict("prefetch_tensor_map(0)"), HasSubstr("0 is not one of the kernel's 0 tensor maps"));
   EXPECT_EQ(verdict("tensor_map x dims [1, 0] box [8, 8]\nbulk_store(0, 0, 0)"),
             "k.py:11: bulk_store takes 4 inputs, not 3");
-  EXPECT_EQ(verdict("barrier(r[0], 128)", Stage::Thread), "k.py:10: barrier: input 0 must be a constant, not r[0]");
+  EXPECT_EQ(verdict("barrier(0, r[0])", Stage::Thread), "k.py:10: barrier: input 1 must be a constant, not r[0]");
 }
 
 TEST(Verifier, LaterStagesAskForMore) {

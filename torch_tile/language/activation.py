@@ -13,13 +13,14 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from torch_tile import _C
-from torch_tile.language import loops
+from torch_tile.language import loops, vectors
 from torch_tile.language.buffers import Buffer, Element, Slice, Variable
 from torch_tile.language.debugging import device_assert
-from torch_tile.language.errors import fail, here, unsupported
+from torch_tile.language.errors import OutsideKernelError, fail, here, unsupported
 from torch_tile.language.kernels import ThreadBinding
 from torch_tile.language.trace import Kind, Scope, current, emit, nested, snapshot
 from torch_tile.language.values import Value, as_condition, if_then_else, is_scalar, only_where
+from torch_tile.language.vectors import Vector, VectorBuffer, VectorElement
 
 _USE_A_VARIABLE = "Make it a variable first: `{name} = T.alloc_var(dtype, init=...)`"
 
@@ -33,7 +34,7 @@ class Binding:
 
     def lost_with(self) -> Scope | None:
         """The finished block outside which the name has no one meaning."""
-        is_run_time = isinstance(self.value, Buffer | Slice) or _is_dynamic(self.value)
+        is_run_time = isinstance(self.value, Buffer | Slice | VectorBuffer) or _is_dynamic(self.value)
         for scope in self.scope.outward():
             if not scope.is_open and (is_run_time or (self.replaces_another_value and not scope.always_runs)):
                 return scope
@@ -41,7 +42,9 @@ class Binding:
 
 
 def _is_dynamic(thing: Any) -> bool:
-    return isinstance(thing, Value) and (thing.constant is None or isinstance(thing, Element))
+    return isinstance(thing, Vector) or (
+        isinstance(thing, Value) and (thing.constant is None or isinstance(thing, Element))
+    )
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -54,6 +57,8 @@ def frozen(thing: Any, name: str = "value") -> Any:
     """What assignment keeps: whatever reads memory is evaluated here and now."""
     if isinstance(thing, Value):
         return thing.constant if thing.scalar == "i32" and not _is_dynamic(thing) else snapshot(thing, name)
+    if isinstance(thing, Vector):
+        return thing.frozen()
     if isinstance(thing, Slice):
         extents = [frozen(extent, name) for extent in thing.extents]
         return Slice(thing.buffer, [snapshot(start, name) for start in thing.origin], extents)
@@ -62,8 +67,12 @@ def frozen(thing: Any, name: str = "value") -> Any:
     return thing
 
 
+def _is_variable(thing: Any) -> bool:
+    return isinstance(thing, Variable) or (isinstance(thing, VectorElement) and thing.is_variable)
+
+
 def _is_new_variable(thing: Any) -> bool:
-    return isinstance(thing, Variable) and not thing.is_named
+    return _is_variable(thing) and not thing.is_named
 
 
 class Activation:
@@ -125,9 +134,13 @@ class Activation:
             value.is_named = True
             return self.bind(name, value)
         old = self._bindings.get(name)
-        if old is not None and isinstance(old.value, Variable) and old.scope.is_open and is_scalar(value):
-            old.value.buffer.store(old.value.indices, value)
-            return old.value
+        if old is not None and _is_variable(old.value) and old.scope.is_open:
+            if isinstance(old.value, VectorElement) and (is_scalar(value) or isinstance(value, Vector | Slice)):
+                vectors.store(old.value.place, value)
+                return old.value
+            if is_scalar(value):
+                old.value.buffer.assign(old.value.indices, value)
+                return old.value
         return self.bind(name, frozen(value, name))
 
     def declare(self, name: str, value: Any, annotation: Any) -> Any:
@@ -140,7 +153,9 @@ class Activation:
         return frozen((values,) if isinstance(values, Value) else tuple(values))
 
     def container(self, thing: Any) -> Any:
-        if not isinstance(thing, Buffer | Variable) and not all(s.kind in _PLAIN for s in self._trace.scope.outward()):
+        if not isinstance(thing, Buffer | Variable | VectorBuffer) and not all(
+            s.kind in _PLAIN for s in self._trace.scope.outward()
+        ):
             fail(f"a Python {type(thing).__name__} cannot be changed under run-time control flow. Use T.alloc_local")
         return thing
 
@@ -155,13 +170,23 @@ class Activation:
             return
         condition, where = as_condition(test), here()
         if self._trace.kernel is None:
-            unsupported(f"the condition {test} is known only at run time, so the `if` must be inside T.Kernel")
+            yield from self._branch_around_kernels(condition)
+            return
         arms = []
         for arm in (True, False):
             with nested(Kind.BRANCH) as scope:
                 yield arm
             arms.append(scope.builder)
         emit().branch(where, condition, *arms)
+
+    def _branch_around_kernels(self, condition: Value) -> Iterator[bool]:
+        if condition.reads_memory:
+            fail(f"{condition} reads a tensor, so this `if` must be inside T.Kernel", OutsideKernelError)
+        for arm in (True, False):
+            self._trace.launch_conditions.append(condition if arm else ~condition)
+            with nested(Kind.BRANCH):
+                yield arm
+            self._trace.launch_conditions.pop()
 
     def range(self, function: Any) -> Any:
         return loops.serial if function is builtins.range else function
@@ -192,6 +217,7 @@ class Activation:
             emit().branch(where, ~as_condition(condition), leave, _C.Builder())
             yield None
         emit().repeat(where, body.builder)
+        loops.pass_on_return(body)
 
     def jump(self, leaves_loop: bool) -> None:
         loops.jump(leaves_loop=leaves_loop)
@@ -214,6 +240,8 @@ class Activation:
         elif self._trace.kernel is not None:
             device_assert(test, str(message()))
         elif not self._trace.is_eager or self._trace.constants is not None:
+            if self._trace.launch_conditions:
+                unsupported("an assert outside T.Kernel cannot be under a run-time `if`. Move it into the kernel")
             self._trace.assertions.append((as_condition(test), here().prefix + str(message())))
 
     # Expressions.
@@ -221,7 +249,7 @@ class Activation:
     def choose(self, test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         if not _is_dynamic(test):
             return then() if test else otherwise()
-        return if_then_else(test, self._conditionally(then), self._conditionally(otherwise))
+        return vectors.lanewise(if_then_else)(test, self._conditionally(then), self._conditionally(otherwise))
 
     def both(self, left: Any, right: Callable[[], Any]) -> Any:
         if not _is_dynamic(left):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch_tile import _C
@@ -45,6 +46,8 @@ class Fragment:
 
 def _place(buffer: Buffer, layout: Layout) -> Callable[[list[Value]], list[Value]]:
     """The tensor's memory is a dense array of the physical indices."""
+    if buffer.address is not None or len(buffer.storage.shape) != len(buffer.shape):
+        fail(f"{buffer.name} is at a computed address, so it cannot be given a layout")
     if not same_sizes(buffer.strides, dense_strides(buffer.shape)) or not same_sizes(layout.shape, buffer.shape):
         fail(f"a layout of {buffer.name} must have its shape, {buffer.shape}, and the tensor must be dense")
     physical_shape = layout.get_output_shape()
@@ -103,3 +106,20 @@ def annotate_compile_flags(flags: str | Sequence[str]) -> None:
 
 def hint(*arguments: Any, **options: Any) -> None:
     """Advice on registers, caches or ranges that the compiler has no use for."""
+
+
+class ScheduleHint:
+    """Any part of a schedule for `annotate_ws_schedule`. The kernel means the same without one."""
+
+    def __getattr__(self, name: str) -> "ScheduleHint":
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *arguments: Any, **options: Any) -> "ScheduleHint":
+        return self
+
+
+def block_hint(*arguments: Any, **options: Any) -> AbstractContextManager[None]:
+    """A label for the statements of a `with`."""
+    return nullcontext()

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch_tile.language.buffers import Buffer, Element, as_slice
+from torch_tile.language.buffers import Buffer, Element, Slice, as_slice, on_chip_buffer
 from torch_tile.language.copies import each_point, paired, pairwise
 from torch_tile.language.errors import fail, here, unsupported
+from torch_tile.language.loops import each_lane
 from torch_tile.language.trace import emit, snapshot
-from torch_tile.language.values import Value, as_value, convert, is_scalar
+from torch_tile.language.values import Value, as_index, as_value, convert, is_scalar
+from torch_tile.language.vectors import Vector, extract_lane
 
 _ORDERS = {
     None: "relaxed",
@@ -39,6 +41,11 @@ def _atomic(op: str, dst: Any, value: Any, order: str | None, return_prev: bool)
     destination = as_slice(dst, operation)
     if is_scalar(value) and not destination.spanned:
         return update(op, destination.buffer, destination.origin, value, order, fetch=return_prev)
+    if isinstance(value, Vector) and not return_prev:
+        lanes = value.frozen().lanes
+        value = on_chip_buffer("terms", "local", len(lanes), lanes[0].dtype)
+        for lane, term in enumerate(lanes):
+            value[lane] = term
     if return_prev:
         fail(f"{operation}: return_prev needs one element and a scalar")
 
@@ -81,22 +88,41 @@ def atomic_or(dst: Any, value: Any, memory_order: str | None = None) -> None:
     _atomic("or", dst, value, memory_order, False)
 
 
-def _add_run(dst: Any, value: Any, count: int, return_prev: bool) -> None:
+def _add_run(dst: Any, value: Any, count: int, return_prev: bool) -> Vector | None:
     operation = f"T.atomic_addx{count}"
-    if return_prev:
-        unsupported(f"{operation} cannot return the previous values. Use T.atomic_add on each element")
-    destination, source = as_slice(dst, operation), as_slice(value, operation)
+    destination = as_slice(dst, operation)
+
+    def along(side: Slice, lane: Any) -> list[Value]:
+        return [*side.origin[:-1], side.origin[-1] + lane]
+
+    terms = on_chip_buffer("terms", "local", count, destination.dtype)
     for lane in range(count):
-        to, origin = ([*side.origin[:-1], side.origin[-1] + lane] for side in (destination, source))
-        update("add", destination.buffer, to, source.buffer.load(origin))
+        if isinstance(value, Vector):
+            terms[lane] = extract_lane(value, lane)
+        else:
+            source = as_slice(value, operation)
+            terms.store([as_index(lane)], source.buffer.load(along(source, lane)))
+    if return_prev:
+        olds = (update("add", destination.buffer, along(destination, i), terms[i], fetch=True) for i in range(count))
+        return Vector(map(as_value, olds))
+    with each_lane(count) as position:
+        update("add", destination.buffer, along(destination, position[0]), terms.load(position))
+    return None
 
 
-def atomic_addx2(dst: Any, value: Any, return_prev: bool = False) -> None:
-    _add_run(dst, value, 2, return_prev)
+def atomic_addx2(dst: Any, value: Any, return_prev: bool = False) -> Vector | None:
+    return _add_run(dst, value, 2, return_prev)
 
 
-def atomic_addx4(dst: Any, value: Any, return_prev: bool = False) -> None:
-    _add_run(dst, value, 4, return_prev)
+def atomic_addx4(dst: Any, value: Any, return_prev: bool = False) -> Vector | None:
+    return _add_run(dst, value, 4, return_prev)
+
+
+def atomic_store(dst: Any, src: Any, memory_order: str = "seq_cst") -> None:
+    if memory_order not in ("relaxed", "release", "seq_cst"):
+        fail(f"the memory order of a store is relaxed, release or seq_cst, not {memory_order!r}", ValueError)
+    place = as_slice(dst, "T.atomic_store")
+    update("exchange", place.buffer, place.origin, src, memory_order)
 
 
 def atomic_load(src: Any, memory_order: str = "seq_cst") -> Value | None:

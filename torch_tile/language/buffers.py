@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -41,6 +42,9 @@ class Buffer:
     safe_value: Value | None = None
     placement: Callable[[list[Value]], list[Value]] | None = None
 
+    # Of a tensor at a computed address: that, in elements. It is the first index of `storage`.
+    address: Value | None = None
+
     @property
     def is_packed(self) -> bool:
         return self.dtype.packing > 1 and self.space in ("global", "shared")
@@ -48,7 +52,7 @@ class Buffer:
     @property
     def is_plain(self) -> bool:
         """Whether the IR's tile operations mean the same on `storage`."""
-        return not self.dtype.is_encoded and self.safe_value is None and self.placement is None
+        return not self.dtype.is_encoded and all(x is None for x in (self.safe_value, self.placement, self.address))
 
     @property
     def data(self) -> Buffer:
@@ -65,7 +69,8 @@ class Buffer:
         return inside
 
     def locate(self, indices: Sequence[Value]) -> list[Value]:
-        return list(indices) if self.placement is None else self.placement(list(indices))
+        placed = list(indices) if self.placement is None else self.placement(list(indices))
+        return placed if self.address is None else [self.address, *placed]
 
     def load(self, indices: Sequence[Value]) -> Value:
         value = encodings.load(self.storage, self.dtype, self.locate(indices), packed=self.is_packed)
@@ -79,10 +84,26 @@ class Buffer:
         else:
             emit().store(here(), self.storage, self.locate(indices), encodings.stored_form(scalar, self.dtype))
 
+    def assign(self, indices: Sequence[Value], scalar: Any) -> None:
+        """A store that the kernel's source spells as an assignment."""
+        if self.dtype.is_integer and isinstance(scalar, Value) and scalar.dtype.is_float and scalar.constant is None:
+            warnings.warn(
+                f"{here().prefix}{self.name} holds {self.dtype}, so this {scalar.dtype} is truncated. If that is "
+                "meant, say so with T.cast",
+                stacklevel=1,
+            )
+        self.store(indices, scalar)
+
+    def access_ptr(self, access_mask: Any = "r", ptr_type: Any = None, offset: Any = 0, extent: Any = None) -> Slice:
+        from torch_tile.language.loops import index_to_coordinates
+
+        return Slice(self, index_to_coordinates(offset, self.shape), [1] * len(self.shape))
+
     def __getitem__(self, key: Any) -> Element | Slice:
         keys = key if isinstance(key, tuple) else tuple(key) if isinstance(key, list) else (key,)
         if len(keys) != len(self.shape):
             fail(f"{self.name} has {len(self.shape)} axes, but is indexed with {len(keys)}")
+        keys = tuple(_consecutive(part.lanes) if hasattr(part, "frozen") else part for part in keys)
         if not any(isinstance(part, slice) for part in keys):
             return Element(self, [self._index(part, axis) for axis, part in enumerate(keys)])
         spans = [self._span(part, axis) for axis, part in enumerate(keys)]
@@ -95,7 +116,7 @@ class Buffer:
 
             assign_slice(place, scalar)
         else:
-            self.store(place.indices, scalar)
+            self.assign(place.indices, scalar)
 
     def __iter__(self) -> Any:
         fail(f"{self.name} cannot be iterated over. Loop over its indices", TypeError)
@@ -126,6 +147,13 @@ class Buffer:
         stop = as_index(size if part.stop is None else part.stop)
         start, stop = (end + size if end.bounds[1] < 0 else end for end in (start, stop))
         return start, plain(stop - start)
+
+
+def _consecutive(lanes: Sequence[Value]) -> slice:
+    """A vector as an index."""
+    if not same_sizes(lanes, [lanes[0] + lane for lane in range(len(lanes))]):
+        fail("a vector can be an index only if its lanes are consecutive. Use a loop")
+    return slice(lanes[0], lanes[0] + len(lanes))
 
 
 class Element(Value):
@@ -185,6 +213,9 @@ class Slice:
             indices[axis] = indices[axis] + offset
         return indices
 
+    def astype(self, dtype: Any) -> Any:
+        return DType(dtype)(self)
+
     def constant_extents(self, operation: str) -> list[int]:
         if not all(isinstance(extent, int) for extent in self.extents):
             fail(f"{operation}: the extents {self.extents} of {self.buffer.name} must be known while tracing")
@@ -201,8 +232,14 @@ def same_sizes(a: Sequence[Size], b: Sequence[Size]) -> bool:
     return len(a) == len(b) and all((as_index(x) - y).constant == 0 for x, y in zip(a, b, strict=True))
 
 
+def as_scalars(operand: Any) -> Any:
+    """A buffer of vectors, or an element of one, as what tile operations see."""
+    return getattr(operand, "scalars", operand)
+
+
 def as_slice(operand: Any, operation: str) -> Slice:
     """A whole buffer, a slice, or an element as a box of one."""
+    operand = as_scalars(operand)
     if isinstance(operand, Buffer):
         return Slice(operand, [as_index(0)] * len(operand.shape), list(operand.shape))
     if isinstance(operand, Element):

@@ -1,15 +1,17 @@
 """Copies and fills."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch_tile import _C
-from torch_tile.language.buffers import Buffer, Element, Size, Slice, as_slice, on_chip_buffer, same_sizes
+from torch_tile.language import vectors
+from torch_tile.language.buffers import Buffer, Element, Size, Slice, as_scalars, as_slice, on_chip_buffer, same_sizes
 from torch_tile.language.dtypes import DType
 from torch_tile.language.errors import fail, here
 from torch_tile.language.loops import index_to_coordinates, points, serial_nest
 from torch_tile.language.trace import emit, in_parallel, snapshot, when
-from torch_tile.language.values import Pair, Value, as_condition, as_index, as_value, if_then_else, is_scalar, plain
+from torch_tile.language.values import Value, as_condition, as_index, as_value, if_then_else, is_scalar, plain
 
 _DISTANCE_FROM_REGISTERS = {"fragment": 0, "local": 0, "shared": 1, "global": 2}
 
@@ -26,6 +28,7 @@ def _spread(point: Element, other: Slice, operation: str) -> Slice:
 
 def paired(source: Any, destination: Any, operation: str) -> tuple[Slice, Slice]:
     """Both operands as regions."""
+    source, destination = as_scalars(source), as_scalars(destination)
     first, second = as_slice(source, operation), as_slice(destination, operation)
     if isinstance(source, Buffer) and isinstance(destination, Buffer):
         if not same_sizes(first.spanned_extents, second.spanned_extents):
@@ -79,7 +82,7 @@ def _as_bytes(side: Slice) -> _C.Region | None:
     )
 
 
-def _regions(source: Slice, destination: Slice) -> tuple[_C.Region, _C.Region] | None:
+def regions(source: Slice, destination: Slice) -> tuple[_C.Region, _C.Region] | None:
     """The operands of the IR's copy, where that means the same."""
     extents, buffers = source.spanned_extents, (source.buffer, destination.buffer)
     if not all(isinstance(extent, int) and extent > 0 for extent in (*extents, *destination.extents)):
@@ -93,6 +96,25 @@ def _regions(source: Slice, destination: Slice) -> tuple[_C.Region, _C.Region] |
         first, second = _as_bytes(source), _as_bytes(destination)
         return (first, second) if first is not None and second is not None else None
     return None
+
+
+def _copy_at_address(source: Slice, destination: Slice) -> bool:
+    """Moves whole vectors where a computed address turns out to allow it."""
+    is_load = source.buffer.address is not None
+    side, other = (source, destination) if is_load else (destination, source)
+    address, lanes = side.buffer.address, 16 // side.dtype.bytes
+    if address is None or other.buffer.space not in ("shared", "fragment"):
+        return False
+    plain_buffer = replace(side.buffer, address=None)
+    aligned = Slice(plain_buffer, [address // lanes * lanes, *side.origin], [1, *side.extents])
+    operands = regions(aligned, other) if is_load else regions(other, aligned)
+    if operands is None:
+        return False
+    with when(address % lanes == 0):
+        emit().copy(here(), *operands)
+    with when(address % lanes != 0):
+        pairwise(source, destination, "T.copy", destination.buffer.store)
+    return True
 
 
 def copy(
@@ -110,9 +132,9 @@ def copy(
     source, destination = paired(src, dst, "T.copy")
     if isinstance(src, Element) and isinstance(dst, Element):
         dst.buffer.store(dst.indices, src)
-    elif (regions := _regions(source, destination)) is not None:
-        emit().copy(here(), *regions)
-    else:
+    elif (operands := regions(source, destination)) is not None:
+        emit().copy(here(), *operands)
+    elif not _copy_at_address(source, destination):
         pairwise(source, destination, "T.copy", destination.buffer.store)
 
 
@@ -138,11 +160,8 @@ def clear(buffer: Any) -> None:
 
 def assign_slice(destination: Slice, value: Any) -> None:
     """`a[i:j] = value`, which like any assignment is each thread's own unless a fragment takes part."""
-    if isinstance(value, Pair):
-        if not same_sizes(destination.spanned_extents, [2]):
-            fail(f"a pair is assigned to a slice of two elements, not to {destination}")
-        for lane, half in enumerate(value):
-            destination.buffer.store(destination.at([as_index(lane)]), half)
+    if isinstance(value, vectors.Vector):
+        vectors.store(destination, value)
         return
     if is_scalar(value):
         source, value = None, snapshot(as_value(value))

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import re
+from typing import Any
 
 import torch
 
 from torch_tile.language.errors import fail
-
-if TYPE_CHECKING:
-    from torch_tile.language.values import Value
 
 # Name: the IR's name, bits, and the name of the PyTorch type that stores it.
 _TYPES = {
@@ -30,6 +28,7 @@ _TYPES = {
 }
 _ALIASES = {
     "float": "float32",
+    "boolean": "bool",
     "half": "float16",
     "double": "float64",
     "short": "int16",
@@ -39,9 +38,14 @@ _ALIASES = {
     "float8_e4m3": "float8_e4m3fnuz" if torch.version.hip else "float8_e4m3fn",
     "float4_e2m1fn_x2": "float4_e2m1fn",
 }
-NAMES = (*_TYPES, *_ALIASES)
-# Values only: no buffer holds these.
-PAIR_TYPES = ("float16x2", "bfloat16x2", "float32x2")
+_LANES = (2, 4, 8, 16, 32, 64)
+_VECTORS = (f"{name}x{lanes}" for name in (*_TYPES, "float8_e4m3") for lanes in _LANES)
+NAMES = (*_TYPES, *_ALIASES, *_VECTORS)
+
+
+def _split(name: str) -> tuple[str, int]:
+    vector = None if name in _TYPES or name in _ALIASES else re.fullmatch(r"(\w+)x(\d+)", name)
+    return (str(name), 1) if vector is None else (vector[1], int(vector[2]))
 
 
 class DType(str):
@@ -54,23 +58,39 @@ class DType(str):
             return spelling
         is_builtin = any(spelling is builtin for builtin in (bool, int, float))
         name = spelling.__name__ if is_builtin else str(spelling).removeprefix("torch.")
-        name = _ALIASES.get(name, name)
-        if name not in _TYPES:
+        element, lanes = _split(name)
+        element = _ALIASES.get(element, element)
+        if element not in _TYPES:
             fail(f"{spelling!r} is not a dtype. The dtypes are {', '.join(_TYPES)}", TypeError)
-        return super().__new__(cls, name)
+        return super().__new__(cls, element if lanes == 1 else f"{element}x{lanes}")
 
-    def __call__(self, value: Any) -> Value:
-        from torch_tile.language.encodings import rounded
+    def __call__(self, *values: Any) -> Any:
+        from torch_tile.language import buffers, encodings, vectors
 
-        return rounded(value, self)
+        if self.lanes == 1 and len(values) == 1 and not isinstance(values[0], vectors.Vector | buffers.Slice):
+            return encodings.rounded(float(values[0]) if isinstance(values[0], str) else values[0], self)
+        return vectors.converted(self, *values)
+
+    @property
+    def lanes(self) -> int:
+        return _split(self)[1]
+
+    @property
+    def element(self) -> DType:
+        """The type of one lane."""
+        return DType(_split(self)[0])
+
+    def with_lanes(self, lanes: int) -> DType:
+        return DType(f"{self.element}x{lanes}")
 
     @property
     def bits(self) -> int:
-        return _TYPES[self][1]
+        """Of one lane."""
+        return _TYPES[_split(self)[0]][1]
 
     @property
     def bytes(self) -> int:
-        return (self.bits + 7) // 8
+        return (self.bits * self.lanes + 7) // 8
 
     @property
     def itemsize(self) -> int:
@@ -101,10 +121,12 @@ class DType(str):
     @property
     def scalar(self) -> str:
         """The IR's name."""
+        if self not in _TYPES:
+            fail(f"only a scalar dtype will do here, not {self}", TypeError)
         return _TYPES[self][0]
 
     def as_torch(self) -> torch.dtype:
-        stored: torch.dtype = getattr(torch, _TYPES[self][2])
+        stored: torch.dtype = getattr(torch, _TYPES[self.element][2])
         return stored
 
 

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from torch_tile import _C
 
-_OWN_FILES = (str(Path(__file__).parent) + os.sep, contextlib.__file__)
+_OWN_FILES = (str(Path(__file__).parent.parent) + os.sep, contextlib.__file__)
 
 
 class TraceError(RuntimeError):
@@ -20,8 +20,16 @@ class UnsupportedError(TraceError, NotImplementedError):
     """A part of TileLang that torch_tile does not have."""
 
 
+class OutsideKernelError(TraceError):
+    """A statement that needs a kernel to run it."""
+
+
+class NestedKernelError(TraceError):
+    """A kernel inside another."""
+
+
 def here() -> _C.Location:
-    """The innermost line being run that is not the language's own."""
+    """The innermost line being run that is not the package's own."""
     frame: FrameType = sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_OWN_FILES):
         frame = frame.f_back

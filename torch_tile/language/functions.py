@@ -16,15 +16,20 @@ import torch
 from torch_tile import _C
 from torch_tile.language import rewrite, source
 from torch_tile.language.activation import Activation, frozen
-from torch_tile.language.buffers import Buffer, Element, Variable, global_buffer
+from torch_tile.language.buffers import Buffer, Element, Variable, as_scalars, global_buffer
 from torch_tile.language.dtypes import DType
-from torch_tile.language.errors import TraceError, fail
+from torch_tile.language.errors import NestedKernelError, OutsideKernelError, TraceError, fail
+from torch_tile.language.kernels import Kernel
+from torch_tile.language.pointers import ptr
 from torch_tile.language.program import Param, PrimFunc
-from torch_tile.language.tensors import Ref, Tensor, ptr
+from torch_tile.language.tensors import Ref, Tensor
 from torch_tile.language.trace import Trace, current, emit, snapshot, tracing
 from torch_tile.language.values import Value, as_index
+from torch_tile.language.vectors import with_lanes
 
 Function = Callable[..., Any]
+
+_KERNELS = {"Kernel", "ClusterKernel"}
 
 _rewritten: weakref.WeakKeyDictionary[CodeType, dict[str, CodeType]] = weakref.WeakKeyDictionary()
 
@@ -43,14 +48,28 @@ def _is_run_time(annotation: Any) -> bool:
     return isinstance(annotation, Tensor | DType | ptr) or annotation is ptr
 
 
-def _parameter(name: str, annotation: Any) -> Buffer | Value | ptr:
+def _note_scalars(*sizes: Any) -> None:
+    scalars = current().scalars
+    for variable in (variable for size in sizes if isinstance(size, Value) for variable in size.variables()):
+        if not any(variable.same_as(known) for known in scalars):
+            scalars.append(Value(variable))
+
+
+def _parameter(name: str, annotation: Any) -> Any:
     if isinstance(annotation, Tensor):
-        return global_buffer(name, annotation.shape, annotation.dtype, annotation.strides)
+        if annotation.strides is not None and annotation.dtype.lanes > 1:
+            fail(f"{name} has strides, so its dtype must be a scalar one, not {annotation.dtype}")
+        make = functools.partial(global_buffer, name, strides=annotation.strides)
+        tensor = with_lanes(make, annotation.shape, annotation.dtype)
+        _note_scalars(*as_scalars(tensor).shape, *as_scalars(tensor).strides)
+        return tensor
     if isinstance(annotation, str | torch.dtype) or any(annotation is builtin for builtin in (bool, int, float)):
         annotation = DType(annotation)
         if annotation.is_encoded:
             fail(f"the scalar {name} cannot be {annotation}, which is only for tensors")
-        return Value(_C.data_variable(name, annotation.scalar))
+        scalar = Value(_C.data_variable(name, annotation.scalar))
+        _note_scalars(scalar)
+        return scalar
     if not _is_run_time(annotation):
         fail(f"annotate {name} as T.Tensor(shape, dtype), T.ptr or a dtype. Its annotation gives: {annotation!r}")
     return ptr(name)
@@ -59,7 +78,7 @@ def _parameter(name: str, annotation: Any) -> Buffer | Value | ptr:
 def _param(trace: Trace, name: str, argument: Buffer | Value | ptr, *, is_output: bool = False) -> Param:
     if isinstance(argument, Value):
         return Param(name, argument.dtype, variable=argument)
-    buffer = argument.buffer if isinstance(argument, ptr) else argument
+    buffer = argument.buffer if isinstance(argument, ptr) else as_scalars(argument)
     if buffer is None:
         fail(f"the pointer {name} is never given a shape by T.make_tensor")
     return Param(
@@ -100,11 +119,25 @@ def prim_func(func: Function | None = None, *, private: bool = False) -> Any:
     if func is None:
         return prim_func
     annotations = source.annotations(func)
-    with tracing(trace := Trace(func.__name__)):
-        arguments = {name: _parameter(name, annotations.get(name)) for name in inspect.signature(func).parameters}
-        if _run(func, dict(arguments)) is not None:
-            fail(f"{func.__name__} is a T.prim_func, so it cannot return anything. Write to a parameter")
-    return _finish(trace, arguments)
+
+    def traced(around_body: Callable[[], Any]) -> PrimFunc:
+        with tracing(trace := Trace(func.__name__)):
+            arguments = {name: _parameter(name, annotations.get(name)) for name in inspect.signature(func).parameters}
+            with around_body():
+                if _run(func, dict(arguments)) is not None:
+                    fail(f"{func.__name__} is a T.prim_func, so it cannot return anything. Write to a parameter")
+        return _finish(trace, arguments)
+
+    try:
+        return traced(contextlib.nullcontext)
+    except OutsideKernelError as error:
+        if _KERNELS & _mentions(source.definition(func)[0]):
+            raise
+        # A function that opens no kernel is one, of a single thread.
+        try:
+            return traced(lambda: Kernel(1, threads=1))
+        except NestedKernelError:
+            raise error from None
 
 
 class Macro:
@@ -187,7 +220,7 @@ class EagerFunction:
             if ast.unparse(node.annotation).partition("[")[0] not in _PYTHON_HINTS
         }
         self.runtime_names = tuple(n for n in self._signature.parameters if n in {*self._declared, *self._annotations})
-        opens_kernels = bool(self._declared or _mentions(tree) & {"Kernel", "empty"})
+        opens_kernels = bool(self._declared or _mentions(tree) & {*_KERNELS, "empty"})
         has_tensors = any(not isinstance(hint, DType) for hint in self._annotations.values())
         self.is_eager = (opens_kernels or has_tensors) and not defines_prim_func(func)
 

@@ -8,12 +8,13 @@ from contextlib import ExitStack
 from typing import Any
 
 from torch_tile import _C
-from torch_tile.language.buffers import Buffer
+from torch_tile.language.buffers import Buffer, Variable, on_chip_buffer
 from torch_tile.language.debugging import abort_unless
-from torch_tile.language.dtypes import INT32
-from torch_tile.language.errors import fail, here, unsupported
+from torch_tile.language.dtypes import BOOL, INT32
+from torch_tile.language.errors import NestedKernelError, TraceError, fail, here, unsupported
+from torch_tile.language.loops import strip_coordinates
 from torch_tile.language.trace import Kind, current, current_kernel, nested
-from torch_tile.language.values import Value, as_index, binary, convert, is_scalar, static
+from torch_tile.language.values import Value, as_condition, as_index, convert, is_scalar, select, static
 
 
 class Kernel:
@@ -34,17 +35,43 @@ class Kernel:
         self.swizzle: tuple[int, str] | None = None
         self.generator: Any = None  # from T.rng_init
         self.annotated: list[Buffer] = []
+        self.reducers: list[Any] = []  # from T.attr
+        self.barrier_numbers: dict[int, int] = {}  # the IR's, by the kernel's own
+        self.cluster = [1, 1, 1]
+        self.setup = _C.Builder()  # what one thread does before all else
+        self.has_barriers = self._needs_cluster = self._reaches_peers = False
+        self._returned: Variable | None = None
         self._exit = ExitStack()
+
+    def join_cluster(self) -> bool:
+        """Asks that the blocks of a cluster really run together. Tells whether there is more than one."""
+        self._needs_cluster = math.prod(self.cluster) > 1
+        return self._needs_cluster
+
+    def reach_peers(self) -> bool:
+        """The same, and that none ends while another may touch its memory."""
+        self._reaches_peers = self.join_cluster()
+        return self._reaches_peers
+
+    def return_flag(self) -> Variable:
+        if self._returned is None:
+            self._returned = Variable(on_chip_buffer("returned", "local", 1, BOOL), [as_index(0)])
+        return self._returned
 
     def __enter__(self) -> Any:
         trace = current()
         if trace.kernel is not None:
-            fail("T.Kernel cannot be inside another")
+            fail("T.Kernel cannot be inside another", NestedKernelError)
         self._where = here()
         self._body = self._exit.enter_context(nested(Kind.KERNEL, always_runs=True))
         trace.kernel = self
         for condition, message in trace.assertions:
             abort_unless(condition, message)
+        for size, step in zip(self.grid, self.cluster, strict=True):
+            if (size % step).constant not in (0, None):
+                fail(f"clusters of {self.cluster} blocks do not divide a grid of {self.grid}")
+            if (size % step).constant is None:
+                abort_unless(size % step == 0, f"clusters of {self.cluster} blocks do not divide the grid")
         trace.checked_assertions = len(trace.assertions)
         indices = get_block_bindings()
         return indices[0] if self.rank == 1 else tuple(indices[: self.rank])
@@ -55,15 +82,54 @@ class Kernel:
         trace.kernel = None
         for buffer in self.annotated:
             buffer.safe_value = buffer.placement = None
-        body = _C.Builder()
+        (x, y, z), (_, height, depth) = self.grid, self.cluster if self._needs_cluster else (1, 1, 1)
+        # A kernel that is not to run has no blocks.
+        is_launched = math.prod((convert(c, INT32) for c in trace.launch_conditions if _is_arithmetic(c)), start=1)
+        grid = [select(as_index(is_launched) != 0, x * (height * depth), 0), y // height, z // depth]
+        name = trace.name + (f"_{len(trace.kernels)}" if trace.kernels else "")
+        cluster = math.prod(self.cluster) if self._needs_cluster else 1
+        if exception[0] is None:
+            try:
+                trace.kernels.append(_C.Kernel(name, grid, math.prod(self.threads), cluster, self._whole_body()))
+            except RuntimeError as error:
+                raise TraceError(str(error)) from None
+
+    def _whole_body(self) -> _C.Builder:
+        where, body, own = self._where, _C.Builder(), self._body.builder
+        threads, zero, one = math.prod(self.threads), as_index(0), as_index(1)
         for variable, index in zip(self.blocks, self._block_indices(), strict=True):
             if variable.constant is None:
-                body.bind(self._where, variable, convert(index, INT32))
-        body.extend(self._body.builder)
-        name = trace.name + (f"_{len(trace.kernels)}" if trace.kernels else "")
-        trace.kernels.append(_C.Kernel(name, self.grid, math.prod(self.threads), body))
+                body.bind(where, variable, convert(index, INT32))
+        if self.has_barriers:
+            self.setup.instruction(where, "mbarrier_init_fence", [])
+            body.branch(where, Value(_C.thread_index(threads)) == 0, self.setup, _C.Builder())
+        if self._needs_cluster:
+            body.instruction(where, "cluster_barrier", [one])
+        elif self.has_barriers:
+            body.instruction(where, "barrier", [zero, as_index(threads)])
+        if self._returned is not None:
+            body.store(where, self._returned.buffer.storage, [zero], as_condition(False))
+            own, inner = _C.Builder(), own
+            own.loop(where, _C.variable("once", "i32", (0, 0, 1)), (zero, one, one), 0, inner)
+        for condition in current().launch_conditions:
+            if not _is_arithmetic(condition):
+                own, inner = _C.Builder(), own
+                own.branch(where, condition, inner, _C.Builder())
+        body.extend(own)
+        if self._reaches_peers:
+            body.instruction(where, "cluster_barrier", [one])
+        return body
 
     def _block_indices(self) -> list[Value]:
+        if self._needs_cluster:
+            # The blocks of a cluster are launched side by side along x.
+            (x, y, z), (width, height, depth) = (Value(_C.block_index(axis)) for axis in range(3)), self.cluster
+            cluster, rank = x // (width * height * depth), x % (width * height * depth)
+            return [
+                cluster * width + rank % width,
+                y * height + rank // width % height,
+                z * depth + rank // width // height,
+            ]
         x, y, z = (
             Value(_C.block_index(axis)) if block.constant is None else block for axis, block in enumerate(self.blocks)
         )
@@ -73,10 +139,25 @@ class Kernel:
         width, order = self.swizzle
         turn = convert(y, self.grid[0].dtype) * self.grid[0] + x
         along, across = self.grid[:2] if order == "row" else self.grid[1::-1]
-        panel, place = turn // (along * width), turn % (along * width)
-        thickness = binary("min", across - panel * width, width)
-        far, near = place // thickness, panel * width + place % thickness
+        far, near = strip_coordinates(turn, along, across, width)
         return [far, near, z] if order == "row" else [near, far, z]
+
+
+class ClusterKernel(Kernel):
+    """A launch whose blocks run in groups, which can reach each other's shared memory."""
+
+    def __init__(self, *blocks: Any, cluster_dims: Any, threads: Any = None, prelude: str | None = None) -> None:
+        super().__init__(*blocks, threads=threads, prelude=prelude)
+        sizes = [1] if cluster_dims is None else [cluster_dims] if is_scalar(cluster_dims) else list(cluster_dims)
+        self.cluster = [static(size, "a cluster's size") for size in (*sizes, 1, 1)][:3]
+        if len(sizes) > 3 or min(self.cluster) < 1:
+            fail(f"a cluster has up to three positive sizes, not {cluster_dims}")
+
+
+def _is_arithmetic(node: _C.Expr) -> bool:
+    """Whether a launch can work the value out: it is made of integers alone."""
+    is_whole = node.scalar == "bool" or node.scalar[0] in "iu"
+    return is_whole and node.op != "bitcast" and all(map(_is_arithmetic, node.operands))
 
 
 def _block_variable(name: str, size: Value) -> Value:

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch_tile import _C
 from torch_tile.language.dtypes import INT32, promote
-from torch_tile.language.errors import fail, here, unsupported
-from torch_tile.language.trace import Kind, current, current_kernel, emit, in_parallel, nested, snapshot, when
+from torch_tile.language.errors import OutsideKernelError, fail, here
+from torch_tile.language.trace import Kind, Scope, current, current_kernel, emit, in_parallel, nested, snapshot, when
 from torch_tile.language.values import Value, as_condition, as_index, binary, common_type, convert, plain, static
 
 # A parallel loop whose extent is known only at run time goes in pieces of at most this many points along that axis.
@@ -21,13 +21,22 @@ _PIECE = 1024
 class Loop:
     """What a `for` statement of a kernel iterates over."""
 
-    def __init__(self, body: Any) -> None:
-        self._body = body
+    def __init__(self, body: Any, bounds: tuple[Any, Any, Any] | None = None) -> None:
+        self._body, self._bounds = body, bounds
 
     @property
     def iterations(self) -> Iterator[Any]:
         if current().kernel is None:
-            unsupported("a loop must be inside T.Kernel. To repeat a kernel, call it in a Python loop")
+            # Around kernels, the body is traced for each index in turn.
+            bounds = [plain(bound) for bound in self._bounds or [None]]
+            if not all(isinstance(bound, int) for bound in bounds):
+                fail(
+                    "outside T.Kernel, a loop must be serial and its bounds known while tracing. Make them T.const, "
+                    "or call the kernel in a Python loop",
+                    OutsideKernelError,
+                )
+            yield from map(as_index, range(*bounds))
+            return
         with self._body as indices:
             yield indices[0] if len(indices) == 1 else tuple(indices)
 
@@ -59,6 +68,7 @@ def counted(start: Any, stop: Any, step: Any = 1, stages: int = 0) -> Iterator[l
     with nested(Kind.LOOP, always_runs=start.bounds[1] < stop.bounds[0]) as body:
         yield [counter]
     emit().loop(where, counter, (start, stop, step), stages, body.builder)
+    pass_on_return(body)
 
 
 def _range(start: Any, stop: Any, step: Any = None) -> tuple[Any, Any, Any]:
@@ -66,7 +76,7 @@ def _range(start: Any, stop: Any, step: Any = None) -> tuple[Any, Any, Any]:
 
 
 def serial(start: Any = 0, stop: Any = None, step: Any = None, *, annotations: Any = None) -> Loop:
-    return Loop(counted(*_range(start, stop, step)))
+    return Loop(counted(*_range(start, stop, step)), _range(start, stop, step))
 
 
 def unroll(
@@ -102,14 +112,19 @@ def _vectorized(start: Value, lanes: int) -> Iterator[list[Value]]:
     with nested(Kind.LOOP, always_runs=True) as body:
         yield [start + counter]
     emit().vectorized(where, counter, lanes, body.builder)
+    pass_on_return(body)
+
+
+def each_lane(lanes: Any, start: Any = 0) -> Any:
+    """A loop whose iterations are independent, so that their accesses may be vectors."""
+    if not isinstance(lanes, int) or lanes not in (2, 4, 8, 16) or in_parallel():
+        return counted(start, as_index(start) + lanes)
+    return _vectorized(snapshot(as_index(start)), lanes)
 
 
 def vectorized(start: Any = 0, stop: Any = None, *, annotations: Any = None) -> Loop:
     start, stop, _ = _range(start, stop)
-    lanes = plain(as_index(stop) - as_index(start))
-    if not isinstance(lanes, int) or lanes not in (2, 4, 8, 16) or in_parallel():
-        return serial(start, stop)
-    return Loop(_vectorized(snapshot(as_index(start)), lanes))
+    return Loop(each_lane(plain(as_index(stop) - as_index(start)), start))
 
 
 @contextmanager
@@ -200,16 +215,22 @@ def parallel(start: Any = 0, stop: Any = None, *, annotations: Any = None) -> Lo
     return Loop(shifted(*_range(start, stop)[:2]))
 
 
+def strip_coordinates(tile: Value, rows: Value, columns: Value, width: Any) -> tuple[Value, Value]:
+    """The row and column of a tile, if tiles are numbered row by row within strips of `width` columns."""
+    strip, place = tile // (rows * width), tile % (rows * width)
+    first = strip * width
+    if (columns % width).constant != 0:
+        width = binary("max", binary("min", columns - first, width), 1)
+    return place // width, first + place % width
+
+
 @contextmanager
 def _persistent(domain: Sequence[Any], wave_size: Any, index: Any, group_size: Any) -> Iterator[list[Value]]:
     *leading, last = (as_index(size) for size in domain)
     rows = math.prod(leading, start=as_index(1))
     with counted(index, rows * last, wave_size) as (tile,):
-        strip, place = tile // (rows * group_size), tile % (rows * group_size)
-        width = as_index(group_size)
-        if (last % group_size).constant != 0:
-            width = binary("min", last - strip * group_size, group_size)
-        coordinates = [*index_to_coordinates(place // width, leading), strip * group_size + place % width]
+        row, column = strip_coordinates(tile, rows, last, group_size)
+        coordinates = [*index_to_coordinates(row, leading), column]
         yield [_promised(coordinate, size) for coordinate, size in zip(coordinates, [*leading, last], strict=True)]
 
 
@@ -233,7 +254,8 @@ def index_to_coordinates(index: Any, shape: Sequence[Any]) -> list[Value]:
 
 
 def jump(*, leaves_loop: bool) -> None:
-    current_kernel()
+    if current().kernel is None:
+        fail("`break` and `continue` belong inside T.Kernel", OutsideKernelError)
     loop = next((scope for scope in current().scope.outward() if scope.kind in (Kind.LOOP, Kind.PARALLEL)), None)
     if loop is None:
         fail("there is no loop to leave")
@@ -245,3 +267,24 @@ def jump(*, leaves_loop: bool) -> None:
 
 def loop_break() -> None:
     jump(leaves_loop=True)
+
+
+def continue_loop() -> None:
+    jump(leaves_loop=False)
+
+
+def thread_return() -> None:
+    """Ends this thread's part in the kernel."""
+    if in_parallel():
+        fail("T.thread_return cannot be inside T.Parallel. Use `continue`")
+    current_kernel().return_flag()[0] = True
+    for scope in current().scope.outward():
+        scope.returns = True
+    emit().jump(here(), True)
+
+
+def pass_on_return(loop: Scope) -> None:
+    """Follows a loop. A thread that left it by returning leaves the next one out too, and a kernel is the last."""
+    if loop.returns:
+        with when(current_kernel().return_flag()):
+            emit().jump(here(), True)

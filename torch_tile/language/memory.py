@@ -1,12 +1,13 @@
 """Allocations, and other names for their storage."""
 
 import math
+from functools import partial
 from typing import Any
 
 from torch_tile import _C
 from torch_tile.language.buffers import (
     Buffer,
-    Variable,
+    as_scalars,
     as_shape,
     dense_strides,
     global_buffer,
@@ -20,6 +21,7 @@ from torch_tile.language.encodings import storage_type
 from torch_tile.language.errors import fail, unsupported
 from torch_tile.language.trace import current, take_name
 from torch_tile.language.values import as_index
+from torch_tile.language.vectors import VectorElement, store, with_lanes
 
 _SPACES = {
     "shared": "shared",
@@ -30,31 +32,36 @@ _SPACES = {
 }
 
 
-def alloc_buffer(shape: Any, dtype: Any = "float32", scope: str = "global") -> Buffer:
+def alloc_buffer(shape: Any, dtype: Any = "float32", scope: str = "global") -> Any:
     if scope == "global":
         return alloc_global(shape, dtype)
     if scope not in _SPACES:
         unsupported(f"the scope {scope!r} is not supported. The scopes are global, {', '.join(_SPACES)}")
-    return on_chip_buffer(take_name(_SPACES[scope]), _SPACES[scope], shape, dtype)
+    return with_lanes(partial(on_chip_buffer, take_name(_SPACES[scope]), _SPACES[scope]), shape, dtype)
 
 
-def alloc_shared(shape: Any, dtype: Any, scope: str = "shared.dyn") -> Buffer:
+def alloc_shared(shape: Any, dtype: Any, scope: str = "shared.dyn") -> Any:
     return alloc_buffer(shape, dtype, scope)
 
 
-def alloc_fragment(shape: Any, dtype: Any, scope: str = "local.fragment") -> Buffer:
+def alloc_fragment(shape: Any, dtype: Any, scope: str = "local.fragment") -> Any:
     return alloc_buffer(shape, dtype, scope)
 
 
-def alloc_local(shape: Any, dtype: Any, scope: str = "local") -> Buffer:
+def alloc_local(shape: Any, dtype: Any, scope: str = "local") -> Any:
     return alloc_buffer(shape, dtype, scope)
 
 
-def alloc_var(dtype: Any, *args: Any, scope: str = "local.var", init: Any = None) -> Variable:
+def alloc_var(dtype: Any, *args: Any, scope: str = "local.var", init: Any = None) -> Any:
     """A scalar for each thread, which assignment stores into. It starts at `init`, or at zero."""
     initial = [value for value in (*args, init) if value is not None and not isinstance(value, str)]
     if len(initial) > 1:
         fail("T.alloc_var takes one initial value", TypeError)
+    if DType(dtype).lanes > 1:
+        vector: VectorElement = alloc_local(1, dtype)[0]
+        vector.is_variable = True
+        store(vector.place, *initial or [0])
+        return vector
     return new_variable(take_name("variable"), dtype, *initial)
 
 
@@ -67,12 +74,18 @@ def alloc_global(shape: Any, dtype: Any, scope: str = "global") -> Buffer:
     return trace.workspaces[-1]
 
 
-def view(src: Buffer, shape: Any = None, dtype: Any = None) -> Buffer:
+def view(src: Any, shape: Any = None, dtype: Any = None) -> Any:
     """The same bytes, in row-major order, as another shape or dtype."""
-    if not isinstance(src, Buffer):
+    if not isinstance(as_scalars(src), Buffer):
         fail(f"only a whole buffer has views, not {src!r}", TypeError)
     dtype = src.dtype if dtype is None else DType(dtype)
-    shape = src.shape if shape is None else as_shape(shape)
+    return with_lanes(partial(_view, as_scalars(src)), src.shape if shape is None else shape, dtype)
+
+
+def _view(src: Buffer, sizes_given: Any, dtype: DType) -> Buffer:
+    shape = as_shape(sizes_given)
+    if src.address is not None:
+        unsupported(f"{src.name} is at a computed address, so it has no views. Give T.make_tensor the shape and dtype")
     bits = [
         math.prod(as_index(s).astype("int64") for s in (*sizes, n.bits))
         for sizes, n in ((shape, dtype), (src.shape, src.dtype))
@@ -92,5 +105,5 @@ def view(src: Buffer, shape: Any = None, dtype: Any = None) -> Buffer:
     return Buffer(name, src.space, shape, dense_strides(shape), dtype, storage)
 
 
-def reshape(src: Buffer, shape: Any) -> Buffer:
+def reshape(src: Any, shape: Any) -> Any:
     return view(src, shape)

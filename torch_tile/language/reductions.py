@@ -27,7 +27,7 @@ _KINDS = {
 }
 
 
-def _identity(op: str, dtype: DType) -> Value:
+def _identity(op: str, dtype: DType) -> Any:
     if op in ("max", "min"):
         if dtype.is_float and dtype.bits >= 16:
             return convert(float("inf") if op == "min" else float("-inf"), dtype)

@@ -10,13 +10,9 @@ from typing import Any
 
 import torch
 
-from torch_tile import _C
-from torch_tile.language import encodings
-from torch_tile.language.dtypes import BOOL, FLOAT32, INT32, PAIR_TYPES, UINT8, DType
+from torch_tile.language.dtypes import BOOL, FLOAT32, INT32, UINT8, UINT32, DType
 from torch_tile.language.errors import fail, here, unsupported
-from torch_tile.language.trace import snapshot
 from torch_tile.language.values import (
-    Pair,
     Value,
     apply,
     as_condition,
@@ -28,6 +24,7 @@ from torch_tile.language.values import (
 )
 from torch_tile.language.values import plain as _plain
 from torch_tile.language.values import select as _select
+from torch_tile.language.vectors import Vector, as_vector, bits_as, lanewise, regrouped
 
 
 def _folding(function: Callable[..., Value]) -> Callable[..., Any]:
@@ -38,7 +35,7 @@ def _folding(function: Callable[..., Value]) -> Callable[..., Any]:
         result = function(*operands, **options)
         return result if any(isinstance(operand, Value) for operand in operands) else _plain(result)
 
-    return folded
+    return lanewise(folded)
 
 
 def _operation(op: str) -> Callable[..., Any]:
@@ -83,10 +80,12 @@ def clamp(dst: Any, min_val: Any, max_val: Any) -> Any:
     return min(max(dst, min_val), max_val)
 
 
+@lanewise
 def bitwise_not(x: Any) -> Value:
     return ~as_value(x)
 
 
+@lanewise
 def Select(condition: Any, true_value: Any, false_value: Any) -> Value:
     return _select(condition, true_value, false_value)
 
@@ -107,20 +106,24 @@ def likely(cond: Any) -> Any:
     return cond
 
 
+def ldg(load_or_buf: Any, index: Any = None) -> Any:
+    return load_or_buf if index is None else load_or_buf[index]
+
+
 # Real functions.
 
 
-def _reals(*operands: Any) -> list[Value]:
+def reals(*operands: Any) -> list[Value]:
     dtype = common_type(*operands)
     return [convert(operand, dtype if dtype.is_float else FLOAT32) for operand in operands]
 
 
 def _real(op: str) -> Callable[..., Value]:
-    return lambda *operands: apply(op, *_reals(*operands))
+    return lanewise(lambda *operands: apply(op, *reals(*operands)))
 
 
 def _rounding(op: str) -> Callable[[Any], Value]:
-    return lambda x: apply(op, as_value(x)) if as_value(x).dtype.is_float else as_value(x)
+    return lanewise(lambda x: apply(op, as_value(x)) if as_value(x).dtype.is_float else as_value(x))
 
 
 def _in_float32(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -128,10 +131,10 @@ def _in_float32(function: Callable[..., Value]) -> Callable[..., Value]:
 
     @functools.wraps(function)
     def widened(*operands: Any) -> Value:
-        reals = _reals(*operands)
-        return convert(function(*(convert(x, common_type(x, 0.0)) for x in reals)), reals[0].dtype)
+        given = reals(*operands)
+        return convert(function(*(convert(x, common_type(x, 0.0)) for x in given)), given[0].dtype)
 
-    return widened
+    return lanewise(widened)
 
 
 exp, exp2, exp10, expm1 = map(_real, ("exp", "exp2", "exp10", "expm1"))
@@ -143,6 +146,7 @@ fmod, copysign, fma = map(_real, ("fmod", "copy_sign", "fma"))
 floor, ceil, trunc, nearbyint = map(_rounding, ("floor", "ceil", "trunc", "round"))
 
 
+@lanewise
 def round(x: Any, rounding_mode: str = "ties-to-even") -> Value:
     if rounding_mode not in ("ties-to-even", "ties-away-from-zero"):
         fail(f"rounding_mode is ties-to-even or ties-away-from-zero, not {rounding_mode!r}")
@@ -165,7 +169,7 @@ def hypot(x: Value, y: Value) -> Value:
 
 
 def ldexp(x: Any, exponent: Any) -> Value:
-    (real,) = _reals(x)
+    (real,) = reals(x)
     # Three exact powers of two reach across the range of float64.
     power = clamp(convert(exponent, INT32), -2200, 2200)
     result = convert(real, DType("float64"))
@@ -175,76 +179,74 @@ def ldexp(x: Any, exponent: Any) -> Value:
 
 
 def nextafter(x: Any, y: Any) -> Value:
-    start, goal = _reals(x, y)
-    bits = _bits_as(start, DType(f"uint{start.dtype.bits}"))
+    start, goal = reals(x, y)
+    bits = bits_as(start, DType(f"uint{start.dtype.bits}"))
     one = convert(1, bits.dtype)
-    step = _bits_as(_select((goal > start) == (start > 0), bits + one, bits - one), start.dtype)
-    moved = _select(start == 0, copysign(_bits_as(one, start.dtype), goal), step)
+    step = bits_as(_select((goal > start) == (start > 0), bits + one, bits - one), start.dtype)
+    moved = _select(start == 0, copysign(bits_as(one, start.dtype), goal), step)
     return _select(isnan(start) | isnan(goal), start + goal, _select(start == goal, goal, moved))
 
 
+@lanewise
 def isnan(x: Any) -> Value:
     return as_value(x) != as_value(x)
 
 
+@lanewise
 def isinf(x: Any) -> Value:
     return builtins.abs(convert(x, common_type(x, 0.0))) == math.inf
 
 
+@lanewise
 def isfinite(x: Any) -> Value:
     return builtins.abs(convert(x, common_type(x, 0.0))) < math.inf
 
 
+@lanewise
 def fast_rcp(x: Any) -> Value:
-    return 1 / _reals(x)[0]
-
-
-def _ieee(function: Callable[..., Value], arity: int) -> Callable[..., Value]:
-    def rounded(*operands: Any, rounding_mode: str = "rn") -> Value:
-        mode = operands[arity] if len(operands) > arity else rounding_mode
-        if mode != "rn":
-            unsupported(f"the rounding mode {mode!r} is not supported: arithmetic rounds to nearest even, 'rn'")
-        return function(*_reals(*operands[:arity]))
-
-    return rounded
-
-
-def _exact_quotient(a: Value, b: Value) -> Value:
-    """Fast math leaves float64 alone, and rounding such a quotient again gives what rounding once would."""
-    return (a.astype("float64") / b.astype("float64")).astype(a.dtype)
-
-
-ieee_add, ieee_sub, ieee_mul = (_ieee(_real(op), 2) for op in ("add", "sub", "mul"))
-ieee_fdiv, ieee_frcp = _ieee(_exact_quotient, 2), _ieee(lambda x: _exact_quotient(convert(1, x.dtype), x), 1)
-ieee_fmaf, ieee_fsqrt = _ieee(fma, 3), _ieee(sqrt, 1)
-
-
-def ieee_frsqrt(x: Any) -> Value:
-    (real,) = _reals(x)
-    return convert(1 / sqrt(real.astype("float64")), real.dtype)
+    return 1 / reals(x)[0]
 
 
 # Bits and types.
 
 
+@lanewise
 def popcount(x: Any) -> Value:
     return apply("pop_count", as_value(x))
 
 
+@lanewise
 def clz(x: Any) -> Value:
     return convert(apply("leading_zeros", as_value(x)), INT32)
 
 
-def ffs(x: Any) -> Value:
+@lanewise
+def ffs(x: Any) -> Any:
     """The place of the lowest set bit, counting from 1, or 0 if there is none."""
     bits = as_value(x)
     return bits.dtype.bits - clz(bits & -bits)
 
 
+def fns(mask: Any, base: Any, offset: Any) -> Value:
+    """The place of the `offset`-th set bit from bit `base` on, downward if it is negative, or 0xFFFFFFFF."""
+    bits, first, count = convert(mask, UINT32), convert(base, INT32), convert(offset, INT32)
+    above = bits & convert(-1, UINT32) << first
+    below = bits & convert(-1, UINT32) >> 31 - first
+    pool = _select(count > 0, above, _select(count < 0, below, above & below))
+    total = convert(popcount(pool), INT32)
+    lower = _select(count < 0, total + count, binary("max", count - 1, 0))
+    # The last place with no more than `lower` set bits beneath it.
+    place = as_value(0)
+    for step in (16, 8, 4, 2, 1):
+        beneath = convert(popcount(pool & (convert(1, UINT32) << place + step) - 1), INT32)
+        place = _select(beneath <= lower, place + step, place)
+    return convert(_select((lower >= 0) & (lower < total), place, -1), UINT32)
+
+
 def infinity(dtype: Any) -> Value:
     dtype = DType(dtype)
     if dtype == "float8_e5m2":
-        return _bits_as(convert(0x7C, UINT8), dtype)
+        return bits_as(convert(0x7C, UINT8), dtype)
     if not dtype.is_float or dtype.bits < 16:
         fail(f"{dtype} has no infinity. Use T.max_value")
     return convert(math.inf, dtype)
@@ -259,46 +261,37 @@ def _limits(dtype: DType) -> tuple[Any, Any]:
     return facts.min, facts.max
 
 
-def min_value(dtype: Any) -> Value:
+def min_value(dtype: Any) -> Any:
     return DType(dtype)(_limits(DType(dtype))[0])
 
 
-def max_value(dtype: Any) -> Value:
+def max_value(dtype: Any) -> Any:
     return DType(dtype)(_limits(DType(dtype))[1])
 
 
-def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None) -> Value:
+def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None) -> Any:
     if round not in ("", "rn") or rbits is not None or not sat:
-        unsupported("T.cast rounds to nearest even and saturates to 8-bit floats. Other modes are not supported")
+        unsupported("T.cast rounds to nearest even and saturates to 8-bit floats. Its other modes are for Blackwell")
     return DType(dtype)(value)
 
 
-def Cast(dtype: Any, value: Any) -> Value:
+def Cast(dtype: Any, value: Any) -> Any:
     return DType(dtype)(value)
 
 
 def reinterpret(value: Any, dtype: Any) -> Any:
     """The same bits as another type of the same width."""
-    if not is_scalar(value) and not isinstance(value, Pair):
+    if isinstance(value, str | torch.dtype):
         warnings.warn(f"{here().prefix}T.reinterpret takes the value first, then the dtype", stacklevel=2)
         value, dtype = dtype, value
-    if isinstance(value, Pair):
-        width = value.low.dtype.bits
-        low, high = (_bits_as(half, DType(f"uint{width}")).astype(f"uint{2 * width}") for half in value)
-        value = low | high << width
-    if dtype not in PAIR_TYPES:
-        return _bits_as(as_value(value), DType(dtype))
-    half = DType(dtype.removesuffix("x2"))
-    word = _bits_as(snapshot(as_value(value)), DType(f"uint{2 * half.bits}"))
-    return Pair(*(_bits_as((word >> shift).astype(f"uint{half.bits}"), half) for shift in (0, half.bits)))
-
-
-def _bits_as(bits: Value, target: DType) -> Value:
-    if bits.dtype.bits != builtins.max(target.bits, 8) or BOOL in (bits.dtype, target):
-        fail(f"{bits.dtype} cannot be reinterpreted as {target}: their widths differ")
-    if target.is_encoded:
-        return encodings.decode(_bits_as(bits, UINT8), target)
-    return Value(_C.bitcast(target.scalar, 1, bits))
+    target = DType("int64" if isinstance(dtype, str) and dtype == "handle" else dtype)
+    if is_scalar(value) and target.lanes == 1:
+        return bits_as(as_value(value), target)
+    vector = Vector([as_value(value)]) if is_scalar(value) else as_vector(value)
+    if vector.element.bits * len(vector.lanes) != target.bits * target.lanes:
+        fail(f"{vector.dtype} cannot be reinterpreted as {target}: their widths differ")
+    result = regrouped(vector, target.element)
+    return result.lanes[0] if target.lanes == 1 else result
 
 
 def evaluate(value: Any) -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from dataclasses import dataclass
 from typing import Any
 
 from torch_tile import _C
@@ -11,6 +11,7 @@ from torch_tile.language.buffers import Buffer, global_buffer
 from torch_tile.language.dtypes import DType
 from torch_tile.language.errors import fail, unsupported
 from torch_tile.language.memory import view
+from torch_tile.language.pointers import ptr
 from torch_tile.language.trace import current, take_name
 from torch_tile.language.values import Value, is_scalar
 
@@ -28,8 +29,7 @@ class Tensor:
     def __new__(
         cls, shape: Any, dtype: Any = "float32", data: Any = None, strides: Any = None, scope: Any = None
     ) -> Any:
-        if dtype is ptr:
-            unsupported("tensors of pointers are not supported. Pass one tensor, and offsets into it")
+        dtype = "int64" if dtype is ptr else dtype
         if data is not None and strides is not None:
             unsupported("a view of another buffer's data is dense, and takes no strides")
         if data is not None:
@@ -70,28 +70,14 @@ class Ref:
         return cls
 
 
-@dataclass(eq=False)
-class ptr:
-    """The annotation of a tensor whose shape and dtype `make_tensor` gives later."""
-
-    name: str = ""
-    buffer: Buffer | None = None
-
-
-def make_tensor(ptr_: Any, shape: Any, dtype: Any = "float32", strides: Any = None) -> Buffer:
-    if not isinstance(ptr_, ptr):
-        unsupported("T.make_tensor takes only a parameter annotated T.ptr, not a computed address")
-    if ptr_.buffer is not None:
-        unsupported(f"{ptr_.name} is made into a tensor twice. Use T.view or T.reshape on the first")
-    ptr_.buffer = global_buffer(ptr_.name, shape, dtype, strides)
-    return ptr_.buffer
-
-
-def _size_variable(name: str, dtype: Any) -> Value:
-    scalar = DType(dtype).scalar
+def _size_variable(name: str, dtype: DType) -> Value:
+    scalar = dtype.scalar
     if scalar not in _LARGEST_SIZES:
         fail(f"the size {name} must be int32 or int64, not {dtype}")
     return Value(_C.variable(name, scalar, (0, _LARGEST_SIZES[scalar], 1)))
+
+
+_named_size = functools.cache(_size_variable)
 
 
 def _one_or_tuple(values: list[Any]) -> Any:
@@ -103,8 +89,8 @@ def _split(names: str) -> list[str]:
 
 
 def dynamic(name: str, dtype: Any = "int32") -> Any:
-    """Sizes that each call reads from its arguments."""
-    return _one_or_tuple([_size_variable(part, dtype) for part in _split(name)])
+    """Sizes that each call reads from its arguments. One name is one size."""
+    return _one_or_tuple([_named_size(part, DType(dtype)) for part in _split(name)])
 
 
 def const(name: str, dtype: Any = "int32") -> Any:
@@ -113,7 +99,9 @@ def const(name: str, dtype: Any = "int32") -> Any:
     if not trace.is_eager:
         fail("T.const belongs in the body of a jit function. In a T.prim_func, use T.dynamic or a Python number")
     if trace.constants is None:
-        return _one_or_tuple([trace.symbols.setdefault(part, _size_variable(part, dtype)) for part in _split(name)])
+        return _one_or_tuple(
+            [trace.symbols.setdefault(part, _size_variable(part, DType(dtype))) for part in _split(name)]
+        )
     if missing := [part for part in _split(name) if part not in trace.constants]:
         fail(f"{missing[0]} must appear on its own as a size or stride of a tensor parameter")
     return _one_or_tuple([trace.constants[part] for part in _split(name)])

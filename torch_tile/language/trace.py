@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch_tile import _C
 from torch_tile.language.dtypes import INT32, DType
-from torch_tile.language.errors import fail, here
+from torch_tile.language.errors import OutsideKernelError, fail, here
 from torch_tile.language.values import Value
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ class Scope:
     counters: list[Value] = field(default_factory=list)  # of a parallel loop
     # A parallel loop that is, so far, all of this parallel loop's body.
     only_child: NestedParallel | None = None
+    returns: bool = False  # holds a T.thread_return
     # Of a loop: the bindings from outside it that its body has read.
     reads: set[object] = field(default_factory=set)
 
@@ -66,6 +67,10 @@ class Trace:
     kernels: list[_C.Kernel] = field(default_factory=list)
     workspaces: list[Buffer] = field(default_factory=list)
     outputs: list[Buffer] = field(default_factory=list)
+    scalars: list[Value] = field(default_factory=list)  # the parameters, and the sizes of their tensors
+    memories: list[_C.Buffer] = field(default_factory=list)  # behind the tensors at computed addresses
+    # Of the run-time `if`s around the next kernel.
+    launch_conditions: list[Value] = field(default_factory=list)
     may_overlap: list[_C.Buffer] = field(default_factory=list)
     pass_configs: dict[Any, Any] = field(default_factory=dict)
     compile_flags: list[str] = field(default_factory=list)
@@ -106,7 +111,7 @@ def current() -> Trace:
 def current_kernel() -> Kernel:
     kernel = current().kernel
     if kernel is None:
-        fail("this belongs inside `with T.Kernel(...)`")
+        fail("this belongs inside `with T.Kernel(...)`", OutsideKernelError)
     return kernel
 
 

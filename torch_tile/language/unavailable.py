@@ -7,24 +7,24 @@ from torch_tile.language.errors import unsupported
 
 _REASONS = {
     "it embeds C source or PTX, which is out of scope": (
-        r"call_(pure_)?extern|import_source|CUDASourceCodeKernel|ptx_\w+|access_ptr|address_of|mma_(fill|store)"
+        r"call_(pure_)?extern|import_source|CUDASourceCodeKernel|ptx_\w+|mma_(fill|store\w*)|tma_load|create_barriers"
+        r"|(?!\w*tcgen05)\w+_descriptor\w*|alloc_wgmma_desc|wgmma_mma|WGMMA\w+|TensorCoreIntrin\w+"
+        r"|get_(ldmatrix_offset|mma_micro_size|swizzle_layout)|make_mma_swizzle_layout|validate_gemm_ab_dtypes"
     ),
     "it belongs to TVM, which is out of scope": (
-        r"tvm_\w+|call_\w+|attr|comm_reducer|s?block(_attr)?|axis|reads|writes|match_buffer|decl_buffer|handle"
+        r"tvm_\w+|call_\w+|TVM\w+|anylist_\w+|\w+_profile_intrinsic|block|sblock_attr|axis|init|where|arg|target"
+        r"|buffer(_decl|_var)?|decl_buffer|(launch|env)_thread|func_(name|ret)|ret|let|bind|var|iter_var|undef|void"
+        r"|(get|has)_let_value|get_tvm_dtype|vector(combine|high|low)|vscale|get_active_lane_mask|index_map"
+        r"|q_multiply_shift\w*|lookup_param|llvm_\w+|type_annotation|handle_add_byte_offset|ignore_loop_partition"
+        r"|block_name_suffix_context|\w+Frame|JITFunc|Any|AnyDType|Assert|Call|CallEffectKind|CommReducer|Div|If|Then"
+        r"|Else|While|IterVar|Let|ProducerLoad|Ptr|Range|Reduce|StringImm"
     ),
-    "2:4 sparsity is out of scope": r"(wgmma_|tcgen05_)?gemm_sp\w*",
+    "2:4 sparsity is out of scope": r"(wgmma_|tcgen05_)?gemm_sp\w*|\w*SparseTensorCore\w+",
     "it is only for Blackwell, which is out of scope": (
-        r"\w*tcgen05\w*|\w*tmem|clc_\w+|\w*blockscaled\w*|tma_load_2sm|tma_(gather|scatter)4\w*|(ld|st)g256"
+        r"\w*(tcgen05|TCGEN05)\w*|\w*tmem|clc_\w+|\w*blockscaled\w*|tma_load_2sm|tma_(gather|scatter)4\w*"
+        r"|float6_\w+|(is_)?float4_e2m1_unpacked|is_f8f6f4_family|is_float4(_e2m1fn)?"
     ),
-    "warps cannot signal each other by hand. T.Pipelined with T.copy specialises them where it helps": (
-        r"ws_op|WS\w+|WarpSpecialize|annotate_ws_schedule|alloc_(cluster_)?barrier|m?barrier_\w+|tma_\w+"
-        r"|named_barrier_arrive|cp_async_barrier_noinc|warpgroup_\w+|\w+_descriptor\w*|alloc_wgmma_desc"
-    ),
-    "clusters of blocks are not part of the language": r"ClusterKernel|cluster_\w+|copy_cluster|block_rank_in_cluster",
-    "it is not implemented": (
-        r"atomic_store|activemask|(ld|st)[gs](32|64|128)|make_tensor_from_addr"
-        r"|\w+TileScheduler|meta_class|(u?int|b?float)\w+x\d+|__fns"
-    ),
+    "neither PyTorch nor any target has this dtype": r"float8_(e3m4|e4m3b11fnuz)\w*",
 }
 
 

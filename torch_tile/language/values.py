@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch_tile import _C
 from torch_tile.language.dtypes import BOOL, FLOAT32, INT32, INT64, OF_SCALAR, DType, promote
@@ -41,7 +41,8 @@ class Value(_C.Expr):
         return known
 
     def astype(self, dtype: Any) -> Value:
-        return DType(dtype)(self)
+        converted: Value = DType(dtype)(self)
+        return converted
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
@@ -91,13 +92,6 @@ class Value(_C.Expr):
 
     def __repr__(self) -> str:
         return str(self)
-
-
-class Pair(NamedTuple):
-    """Two floats that one register would hold, as T.float16x2 and its like."""
-
-    low: Value
-    high: Value
 
 
 def is_scalar(thing: Any) -> bool:
