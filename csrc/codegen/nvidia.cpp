@@ -191,7 +191,8 @@ class NvidiaEmitter final : public Emitter {
       const std::string text = tile::format("@${} ld.{}.{} {}, [${}+{}];", words.size(), space, access_type(bytes),
                                             access_data(0, words.size()), words.size() + 1, offset);
       offset += bytes;
-      return from_words(ir_, ptx_update(text, words, {condition, pointer}), zeros[0]->getType());
+      return from_words(ir_, ptx_results(text, types_of(words), {condition, pointer}, words, /*only_loads=*/true),
+                        zeros[0]->getType());
     });
   }
 
@@ -509,9 +510,10 @@ class NvidiaEmitter final : public Emitter {
   }
 
   // Inline PTX that stays in order with memory accesses and other inline PTX. Its operands are the results, then the
-  // inputs. The results' registers start out holding `initial`, if that is given.
+  // inputs. The results' registers start out holding `initial`, if that is given. If it `only_loads`, equal ones
+  // with no store between them become one.
   Values ptx_results(const std::string& text, const std::vector<llvm::Type*>& results, Values inputs,
-                     const Values& initial = {}) {
+                     const Values& initial = {}, bool only_loads = false) {
     std::string constraints;
     for (llvm::Type* result : results) constraints += tile::format("={},", register_class(result));
     for (const Value* input : inputs) constraints += tile::format("{},", register_class(input->getType()));
@@ -523,8 +525,12 @@ class NvidiaEmitter final : public Emitter {
       returned = results.size() == 1 ? results[0] : llvm::StructType::get(ir_.getContext(), results);
     auto* signature = llvm::FunctionType::get(returned, types_of(inputs), false);
     llvm::CallInst* site =
-        ir_.CreateCall(llvm::InlineAsm::get(signature, text, constraints + "~{memory}", true), inputs);
-    site->setConvergent();
+        ir_.CreateCall(llvm::InlineAsm::get(signature, text, constraints + "~{memory}", !only_loads), inputs);
+    if (only_loads) {
+      site->setOnlyReadsMemory();
+    } else {
+      site->setConvergent();
+    }
     site->setDoesNotThrow();
 
     if (results.size() == 1) return {site};
