@@ -294,3 +294,9 @@ def test_both_passes_assemble(chip):
         assert set(re.findall(r"(\d+) bytes spill", forward[0].log)) == {"0"}, forward[0].log
         assert "(C75" not in forward[0].log
         assert "cp.async.bulk.tensor" in forward[0].assembly
+
+
+def test_a_heads_slope_is_not_loaded_for_each_score():
+    q = torch.empty(1, 2, 300, 64, dtype=torch.bfloat16, device="meta")
+    (program,) = _testing.plan_attention(lambda: attention(q, q, q, alibi_slopes=q[0, :, 0, 0]), "sm_80")
+    assert 1 <= len(re.findall(r"ld\.global\S*16 ", _testing.assemble(program, "sm_80")[-1].assembly)) <= 2

@@ -132,3 +132,10 @@ def test_bad_arguments_are_explained(position, value, message):
     inputs[position] = value
     with pytest.raises(RuntimeError, match=f"tile::varlen_attention: .*{re.escape(message)}"):
         varlen_attention(*inputs)
+
+
+def test_hopper_loads_packed_rows_with_the_copy_engine():
+    inputs = packed("meta", [300, 200], [300, 200], width=64)
+    (program,) = _testing.plan_attention(lambda: varlen_attention(*inputs), "sm_90a")
+    assembly = _testing.assemble(program, "sm_90a")[-1].assembly
+    assert set(re.findall(r"cp\.async\.(c[ag]|bulk\.tensor\.\dd\.shared)", assembly)) == {"bulk.tensor.5d.shared"}

@@ -76,7 +76,7 @@ def plan_attention(call: Callable[[], object], chip: str) -> list[str]:
                 programs.append(plans[op](*args, chip))
             return op(*args, **(kwargs or {}))
 
-    with Planner():
+    with Planner():  # type: ignore[no-untyped-call]
         call()
     return programs
 

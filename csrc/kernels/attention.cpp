@@ -39,6 +39,7 @@ AttentionProgram build_attention(const AttentionProblem& problem, const Target& 
   } else {
     add_attention_forward(result.program, attention.arguments, problem.sizes, tensors, hooks, target);
   }
+  if (attention.is_packed()) attention.load_packed_rows_in_bulk();
   return result;
 }
 

@@ -1,6 +1,9 @@
 #include "kernels/attention_operands.h"
 
 #include <algorithm>
+#include <unordered_map>
+
+#include "ir/walk.h"
 
 namespace tile {
 namespace {
@@ -70,12 +73,51 @@ Buffer AttentionBuilder::rows(Role role) {
   }
   if (!is_packed()) return declare(role, std::move(buffer));
 
-  // The window starts before the tensor, perhaps in unmapped memory, where the copy engine will store from but not
-  // load. It takes no 64-bit extent.
-  const bool is_result = is_backward() ? role >= kGradQ && role <= kGradV : role == kOut;
-  if (!is_result) buffer.shape[0] = cast(Scalar::I64, buffer.shape[0]);
+  // The window starts before the tensor, perhaps in unmapped memory. The copy engine can store through such a view but
+  // not load, so a 64-bit extent keeps it away.
+  if (!is_result(role)) buffer.shape[0] = cast(Scalar::I64, buffer.shape[0]);
   const int64_t longest = is_of_keys(role) ? problem.sizes.keys : problem.sizes.queries;
   return declare(role, std::move(buffer), -longest * (is_lse ? 1 : operand.strides[2]) * byte_size(operand.scalar));
+}
+
+// A second view starts where the tensor does. It reaches back by way of a further dimension, whose stride is one row
+// short of 2^34 bytes: 2^30 steps along it go once round the address space and end 2^30 rows early.
+void AttentionBuilder::load_packed_rows_in_bulk() {
+  constexpr int64_t kSteps = int64_t{1} << 30;
+  constexpr int64_t kStepBytes = int64_t{1} << 34;
+  constexpr int64_t kExtent = 2 * kSteps - (int64_t{1} << 16);
+  if (!target.bulk_copy || std::max(problem.sizes.all_queries, problem.all_keys) >= kExtent - kSteps) return;
+  std::unordered_map<Buffer, Buffer> views;
+  for (size_t i = 0, count = tensors_.size(); i < count; ++i) {
+    const Role role = tensors_[i].role;
+    if (role > kGradOut || is_result(role)) continue;
+    const Buffer window = program.tensors[i];
+    const int64_t vector = attention_vector(window->scalar);
+    const int64_t step =
+        kStepBytes / byte_size(window->scalar) - problem.operands[role].value_or(AttentionOperand()).strides[2];
+    if (step < 0) continue;
+    BufferNode view = *window;
+    view.shape[0] = kExtent;
+    view.shape.insert(view.shape.begin(), kExtent);
+    // As data, which may wrap.
+    const Expr vectors = arguments.word(window->name + "_step", step / vector);
+    view.strides.insert(view.strides.begin(), cast(Scalar::I64, vectors) * vector);
+    views[window] = declare(role, std::move(view));
+  }
+  for (Kernel& kernel : program.kernels) {
+    walk(kernel.body, [&](Stmt& stmt) {
+      auto* copy = stmt.as<Copy>();
+      if (copy == nullptr || !views.contains(copy->source.buffer)) return;
+      Exprs origin = copy->source.origin;
+      origin[0] = origin[0] + (kSteps - copy->source.buffer->shape[2]);
+      origin.insert(origin.begin(), kSteps);
+      copy->source = {views[copy->source.buffer], origin, copy->source.extents};
+    });
+  }
+}
+
+bool AttentionBuilder::is_result(Role role) const {
+  return is_backward() ? role >= kGradQ && role <= kGradV : role == kOut;
 }
 
 BroadcastTensor AttentionBuilder::broadcast(Role role, const Exprs& sizes, int64_t lanes) {

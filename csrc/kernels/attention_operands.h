@@ -37,6 +37,8 @@ class AttentionBuilder {
   Buffer rows(Role role);
   // Any other operand. Elements along its last dimension are read `lanes` at a time.
   BroadcastTensor broadcast(Role role, const Exprs& sizes, int64_t lanes = 1);
+  // Once the kernels are added, lets the copy engine load their tiles of packed rows.
+  void load_packed_rows_in_bulk();
 
   const AttentionProblem& problem;
   const Target& target;
@@ -47,6 +49,7 @@ class AttentionBuilder {
   AttentionSide keys;
 
  private:
+  bool is_result(Role role) const;
   Buffer declare(Role role, BufferNode buffer, int64_t offset = 0);
 
   std::vector<AttentionProgram::Tensor>& tensors_;

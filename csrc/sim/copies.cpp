@@ -97,7 +97,7 @@ std::vector<Cluster::BoxChunk> Cluster::box_chunks(const Wave& wave, const Call&
         break;
       }
       if (dim == 0) chunk.inside = std::min(chunk.inside, (map.extents[0] - coordinate) * element);
-      chunk.global += coordinate * map.byte_strides[dim];
+      chunk.global = static_cast<int64_t>(chunk.global + static_cast<uint64_t>(coordinate) * map.byte_strides[dim]);
     }
     chunks.push_back(chunk);
   }

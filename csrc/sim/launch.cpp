@@ -15,6 +15,7 @@ namespace tile::sim {
 namespace {
 
 constexpr int64_t kWorkspaceAlignment = 256;
+constexpr int64_t kAddressSpace = int64_t{1} << 57;
 constexpr int64_t kMaxGridHeight = 65535;
 constexpr int64_t kMostThreadsPerUnit = 2048;
 
@@ -36,7 +37,13 @@ GlobalArray::GlobalArray(const Buffer& buffer, const ScalarValues& scalars, void
     }
     if (shape[dim] > 1 && strides[dim] > 0) dims.push_back(dim);
   }
-  if (buffer->is_absolute() || element_count(shape) == 0) return;
+  if (buffer->is_absolute() || std::ranges::count(shape, 0) > 0) return;
+
+  // Strides that carry addresses round 2^64 say nothing of where the tensor ends.
+  if (std::ranges::any_of(dims, [&](int dim) { return shape[dim] - 1 > kAddressSpace / strides[dim]; })) {
+    bytes = kAddressSpace;
+    return;
+  }
 
   std::ranges::sort(dims, {}, [&](int dim) { return strides[dim]; });
   int64_t span = 1;

@@ -99,7 +99,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
     def _split_heads(self, x: Tensor) -> Tensor:
         """To (batch, head, length, width)."""
         by_batch = x[None] if x.dim() == 2 else x if self.batch_first else x.transpose(0, 1)
-        return by_batch.unflatten(2, (self.num_heads, self.head_dim)).transpose(1, 2)
+        return torch.unflatten(by_batch, 2, (self.num_heads, self.head_dim)).transpose(1, 2)
 
     def _join_heads(self, out: Tensor, is_batched: bool) -> Tensor:
         by_batch = out.transpose(1, 2)
