@@ -75,7 +75,7 @@ class LeaveToPtxas : public llvm::OptPassGate {
  public:
   bool isEnabled() const override { return true; }
   bool shouldRunPass(llvm::StringRef pass, llvm::StringRef /*function*/) const override {
-    return pass != "slsr" && pass != "nary-reassociate";
+    return pass != "slsr" && pass != "nary-reassociate" && pass != "early-machinelicm" && pass != "machinelicm";
   }
 };
 

@@ -19,7 +19,8 @@ constexpr int kTensorMapAlignment = 64;
 
 // ptxas optimises again, so these only have to make the PTX short. InstCombine is left out: it would turn the
 // accumulators that a loop carries into one phi of a structure.
-constexpr const char* kPasses = "function(sroa,early-cse,simplifycfg,instsimplify,loop-mssa(licm),adce)";
+constexpr const char* kPasses = "function(sroa,early-cse,simplifycfg,instsimplify,{}adce)";
+constexpr const char* kHoisting = "loop-mssa(licm),";
 constexpr const char* kLibraryPasses = "nvvm-reflect,function(sroa,early-cse,simplifycfg),always-inline,globaldce,";
 
 // The first version of PTX that has the chip and all our instructions, so that the oldest assembler will do.
@@ -39,6 +40,16 @@ int ptx_version(std::string_view chip, const Kernel& kernel) {
     if (name == chip) return needs_newer ? std::max(version, kWithFloat8AndWideAtomics) : version;
   }
   fail("LLVM cannot generate code for {}", chip);
+}
+
+// What is hoisted out of such a kernel's loops ends up spilled.
+bool is_short_of_registers(const Kernel& kernel) {
+  bool moves_registers = false;
+  walk(kernel.body, [&](const Stmt& stmt) {
+    const auto* instruction = stmt.as<Instruction>();
+    moves_registers |= instruction != nullptr && instruction->opcode == Opcode::SetRegisters;
+  });
+  return moves_registers;
 }
 
 // "{$2, $3, $4}"
@@ -291,6 +302,7 @@ class NvidiaEmitter final : public Emitter {
       case Opcode::WarpgroupMma: return emit_warpgroup_mma(instruction);
       case Opcode::WarpgroupCommit: return ptx("wgmma.commit_group.sync.aligned;");
       case Opcode::WarpgroupWait:
+        if (has_arithmetic_since_ptx()) end_basic_block();
         return ptx_pinning(tile::format("wgmma.wait_group.sync.aligned {};", number(0)), instruction.outputs);
       case Opcode::SetRegisters:
         return ptx(tile::format("setmaxnreg.{}.sync.aligned.u32 {};", number(1) != 0 ? "inc" : "dec", number(0)));
@@ -300,6 +312,22 @@ class NvidiaEmitter final : public Emitter {
       case Opcode::Signal: return emit_signal(instruction);
       case Opcode::AwaitSignal: return emit_await_signal(instruction);
     }
+  }
+
+  bool has_arithmetic_since_ptx() {
+    for (const llvm::Instruction& instruction : llvm::reverse(*ir_.GetInsertBlock())) {
+      const auto* site = llvm::dyn_cast<llvm::CallInst>(&instruction);
+      if (site != nullptr && site->isInlineAsm()) return false;
+      if (instruction.getType()->isFPOrFPVectorTy() && (site != nullptr || instruction.isBinaryOp())) return true;
+    }
+    return false;
+  }
+
+  // ptxas moves a wait for products up to the top of its basic block, past the very work that should hide it. This is
+  // a branch that is never taken, for all that ptxas knows.
+  void end_basic_block() {
+    ptx("{ .reg .b32 bytes; .reg .pred never; mov.u32 bytes, %dynamic_smem_size; "
+        "setp.eq.u32 never, bytes, 1; @!never bra.uni after; again: nanosleep.u32 0; bra.uni again; after: }");
   }
 
   void emit_barrier(const Expr& id, int64_t threads) {
@@ -581,7 +609,7 @@ Binary generate_nvidia(const Kernel& kernel, const Target& target, CodegenOption
   Compilation compilation(target, tile::format("+ptx{}", ptx_version(target.name, kernel)), options);
   NvidiaEmitter emitter(kernel, target, compilation.module());
   emitter.emit_kernel();
-  std::string passes = kPasses;
+  std::string passes = tile::format(kPasses, is_short_of_registers(kernel) ? "" : kHoisting);
   if (emitter.uses_libdevice()) {
     compilation.link_library(libdevice_bitcode());
     passes.insert(0, kLibraryPasses);

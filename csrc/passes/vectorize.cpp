@@ -1,7 +1,10 @@
 #include <algorithm>
+#include <utility>
 
+#include "ir/bounds.h"
 #include "ir/builder.h"
 #include "ir/dependence.h"
+#include "ir/linear.h"
 #include "ir/walk.h"
 #include "passes/memory_access.h"
 #include "passes/passes.h"
@@ -24,6 +27,25 @@ bool runs_in_lockstep(const For& loop) {
     }
   });
   return lockstep;
+}
+
+bool compares_indices(const Expr& expr) {
+  return (expr->op == Op::Less || expr->op == Op::LessEqual) && expr->args[0]->type == Scalar::I32 &&
+         !expr->args[0]->is_data && !expr->args[1]->is_data;
+}
+
+// x + c < y as x - y < -c, so that a thread's elements share one difference and need no register each.
+Expr against_constant(const Expr& comparison) {
+  if (!compares_indices(comparison)) return comparison;
+  const Expr& a = comparison->args[0];
+  const Expr& b = comparison->args[1];
+  Linear difference(a);
+  difference.add(b, -1);
+  const int64_t offset = std::exchange(difference.offset, 0);
+  const Bounds limits = bounds_of(Scalar::I32);
+  const bool fits = a->bounds.min - b->bounds.max - offset >= limits.min &&
+                    a->bounds.max - b->bounds.min - offset <= limits.max && std::abs(offset) <= limits.max;
+  return fits ? apply(comparison->op, {difference.to_expr(), -offset}) : comparison;
 }
 
 class Vectorizer {
@@ -119,6 +141,10 @@ class Vectorizer {
                    [&](int, int width, const Expr& offset, const Expr& mask) {
                      parts.push_back(load(expr->buffer, {offset}, mask, width));
                    });
+      return concat(parts);
+    }
+    if (!target_.masked_vectors && compares_indices(expr) && uses(expr, lane_)) {
+      for (int lane = 0; lane < lanes_; ++lane) parts.push_back(against_constant(at_lane(expr, lane)));
       return concat(parts);
     }
     bool changed = false;
