@@ -82,6 +82,14 @@ void Builder::pipelined(const Expr& begin, const Expr& end, int stages, LoopBody
   add_loop(std::move(loop), body, where);
 }
 
+void Builder::shared_out(const Expr& end, const Expr& blocks, Buffer tickets, int stages, LoopBody body, Here where) {
+  For loop = counted_loop(block_index(), end, blocks);
+  loop.kind = LoopKind::Pipelined;
+  loop.stages = stages;
+  loop.tickets = std::move(tickets);
+  add_loop(std::move(loop), body, where);
+}
+
 void Builder::vectorized(int64_t lanes, LoopBody body, Here where) {
   if (lanes == 1) {
     body(0);

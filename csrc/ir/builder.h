@@ -46,6 +46,9 @@ class Builder {
   void break_loop(Here where = Location::current());
   void continue_loop(Here where = Location::current());
   void pipelined(const Expr& begin, const Expr& end, int stages, LoopBody body, Here where = Location::current());
+  // A pipelined loop from 0 to `end` whose iterations the grid's `blocks` blocks share. See For::tickets.
+  void shared_out(const Expr& end, const Expr& blocks, Buffer tickets, int stages, LoopBody body,
+                  Here where = Location::current());
   void vectorized(int64_t lanes, LoopBody body, Here where = Location::current());
   void parallel(const Shape& extents, FunctionRef<void(const Exprs&)> body, Here where = Location::current());
 

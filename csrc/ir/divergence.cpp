@@ -42,7 +42,9 @@ void Divergence::scan(const Block& block, const Expr& cause, bool in_parallel) {
       if (const auto* loop = stmt.as<For>()) varying_.insert(loop->variable.get());
     }
     const auto* store = stmt.as<Store>();
-    const bool answers_each_thread = stmt.as<Instruction>() != nullptr || (store != nullptr && store->atomic);
+    const auto* instruction = stmt.as<Instruction>();
+    const bool answers_each_thread =
+        (instruction != nullptr && instruction->opcode != Opcode::Shuffle) || (store != nullptr && store->atomic);
     if (operand.defined() || cause.defined() || in_parallel || answers_each_thread) {
       for (const Access& access : own_accesses(stmt)) {
         const Scope scope = access.buffer->scope;

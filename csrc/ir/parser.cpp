@@ -344,7 +344,7 @@ class Parser {
     result.end = exprs_.expr();
     options([&] {
       return option("step", result.step) || choice(syntax::kLoopKindNames, result.kind) ||
-             option("stages", result.stages) || option("while", result.condition);
+             option("stages", result.stages) || option("while", result.condition) || option("tickets", result.tickets);
     });
     if (!result.step.defined()) result.step = make_node({.type = result.begin->type.scalar, .integer = 1});
     location(where);

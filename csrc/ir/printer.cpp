@@ -399,6 +399,7 @@ class Printer {
     put_flag(syntax::kLoopKindNames[static_cast<size_t>(loop.kind)], loop.kind != LoopKind::Serial);
     put_option("stages", loop.stages, 0);
     if (loop.condition.defined()) put(" while ", loop.condition);
+    if (loop.tickets) put(" tickets ", loop.tickets);
     put_location(where);
     put_block(loop.body);
     variables_.close_scope(scope);

@@ -64,6 +64,9 @@ struct For {
   LoopKind kind = LoopKind::Serial;
   int stages = 0;
   Expr condition;  // optional, and reads only local buffers: the loop also ends if this is false before an iteration
+  // Optional, in a loop from the block's index by the size of the grid: a global i32 that starts at zero and has no
+  // other use. With it, a block may take whichever iteration is next, in place of its own.
+  Buffer tickets;
 };
 
 // Ends this iteration of the innermost loop, or this point of a parallel one. Tile IR only.

@@ -268,6 +268,10 @@ class Verifier {
       fail_at(where_, "for: a vectorized loop runs from 0 to a constant by 1, not from {} to {} by {}",
               print(loop.begin), print(loop.end), print(loop.step));
     }
+    if (loop.tickets && (loop.tickets->scope != Scope::Global || loop.tickets->scalar != Scalar::I32 ||
+                         loop.tickets->rank() != 1 || !same(loop.begin, block_index()))) {
+      fail_at(where_, "for: tickets are a global i32[1], in a loop that starts at the block's index");
+    }
     const auto reads_memory = [](const Expr& node) { return node->buffer && node->buffer->scope != Scope::Local; };
     if (loop.condition.defined() && (loop.kind != LoopKind::Serial || loop.condition->type != Scalar::Bool ||
                                      contains(loop.condition, reads_memory))) {

@@ -16,6 +16,7 @@ std::vector<Region*> regions(Stmt& stmt) {
 
 // The buffers that a statement names as a whole. Some may be absent.
 std::vector<Buffer*> whole_buffers(Stmt& stmt) {
+  if (auto* loop = stmt.as<For>()) return {&loop->tickets};
   if (auto* gemm = stmt.as<Gemm>()) return {&gemm->c};
   if (auto* wait = stmt.as<GemmWait>()) return {&wait->accumulator};
   if (auto* store = stmt.as<Store>(); store != nullptr && store->atomic) return {&store->atomic->previous};

@@ -7,6 +7,8 @@
 
 #include "ir/divergence.h"
 #include "ir/walk.h"
+#include "passes/memory_access.h"
+#include "passes/parallel_loops.h"
 #include "passes/passes.h"
 #include "passes/products.h"
 
@@ -16,11 +18,12 @@ namespace {
 struct Touch {
   Buffer buffer;
   bool writes = false;
-  std::optional<Region> region;  // forgotten once its variables may have other values
-  bool commutes = false;         // an atomic sum that nobody watches
+  std::optional<Region> region;     // forgotten once its variables may have other values
+  bool commutes = false;            // an atomic sum that nobody watches
+  const ExprNode* owner = nullptr;  // names a parallel loop in which an element always falls to the same thread
 
   bool same_kind(const Touch& other) const {
-    return buffer == other.buffer && writes == other.writes && commutes == other.commutes;
+    return buffer == other.buffer && writes == other.writes && commutes == other.commutes && owner == other.owner;
   }
 };
 
@@ -36,6 +39,7 @@ bool are_apart(const Region& a, const Region& b) {
 bool conflict(const Touch& a, const Touch& b) {
   if (!a.writes && !b.writes) return false;
   if (a.buffer == b.buffer && (a.buffer->by_wave || (a.commutes && b.commutes))) return false;
+  if (a.buffer == b.buffer && a.owner != nullptr && a.owner == b.owner) return false;
   if (a.buffer == b.buffer) return !a.region || !b.region || !are_apart(*a.region, *b.region);
   const BufferNode& x = *a.buffer;
   const BufferNode& y = *b.buffer;
@@ -62,7 +66,7 @@ struct State {
       for (const Touch& touch : other.*list) {
         const auto known = [&](const Touch& t) { return t.same_kind(touch) && !t.region; };
         if (std::ranges::any_of(this->*list, known)) continue;
-        (this->*list).push_back({touch.buffer, touch.writes, std::nullopt, touch.commutes});
+        (this->*list).push_back({touch.buffer, touch.writes, std::nullopt, touch.commutes, touch.owner});
         grew = true;
       }
     }
@@ -81,6 +85,20 @@ struct State {
 const Copy* bulk_copy(const Stmt& stmt, Scope to) {
   const auto* copy = stmt.as<Copy>();
   return copy != nullptr && copy->mode == CopyMode::Bulk && copy->destination.buffer->scope == to ? copy : nullptr;
+}
+
+// A loop that writes tiles of a grid needs no barrier against its own earlier runs.
+void mark_owned(const Parallel& loop, std::vector<Touch>& touched) {
+  const std::vector<Access> all = accesses(loop.body);
+  for (Touch& touch : touched) {
+    if (touch.buffer->scope != Scope::Global || std::ranges::count(all, touch.buffer, &Access::buffer) != 1) continue;
+    const std::optional<BoxAccess> box =
+        box_access(loop, std::ranges::find(all, touch.buffer, &Access::buffer)->indices);
+    bool on_grid = box && box->spans(loop);
+    for (size_t i = 0; on_grid && i < box->dims.size(); ++i)
+      on_grid = box->dims[i] == Digit::kReplica || is_multiple(box->origin[i], loop.extents[box->dims[i]]);
+    if (on_grid && !loop.variables.empty()) touch.owner = loop.variables[0].get();
+  }
 }
 
 class Synchronizer {
@@ -125,6 +143,7 @@ class Synchronizer {
         add_touches(stmt, touched);
       } else {
         walk(stmt, [&](const Stmt& inner) { add_touches(inner, touched); });
+        if (const auto* loop = stmt.as<Parallel>()) mark_owned(*loop, touched);
       }
       for (Stmt& guard : guards(stmt, touched, state)) {
         observe(guard, state);

@@ -15,6 +15,8 @@ void lower_jumps(Kernel& kernel, const Target& target);
 // For targets whose block is one thread: tiles become memory, and tile operations become loops around vectors.
 void serialize_tiles(Kernel& kernel, const Target& target);
 
+// A kernel that cannot tell how many threads it has gets more, if its fragments would not fit their registers.
+void add_threads(Kernel& kernel, const Target& target);
 // A fragment that scalar statements write is whole in every thread, or has moved to shared memory.
 void replicate_fragments(Kernel& kernel, const Target& target);
 // What no layout could serve, such as a scalar statement or a product's b, reads a shared copy of the fragment.
@@ -45,6 +47,9 @@ void insert_barriers(Kernel& kernel, const Target& target);
 void select_bulk_loads(Kernel& kernel, const Target& target);
 // Roles fence what they hand to each other's matrix units, and ask only for registers that they can have.
 void reconcile_roles(Kernel& kernel, const Target& target);
+// Warpgroups that overlap products with exponentials issue their products in turn, so that one's run during the
+// others' arithmetic.
+void take_turns(Kernel& kernel, const Target& target);
 // Tile operations become each thread's own statements, and fragments its registers.
 void lower_tiles(Kernel& kernel, const Target& target);
 // The kernel starts while its predecessor drains, and waits for it just before touching global memory.

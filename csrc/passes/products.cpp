@@ -45,9 +45,11 @@ bool has_descriptor(const Operand& operand, int64_t width, int64_t depth) {
   const int down = k_major ? operand.outer_dim : operand.k_dim;
   if (layout.swizzle().chunks == 1 || digits.size() < 2 || digits[0].dim != along || digits[1].dim != down)
     return false;
+  // A piece is whole slabs, or lies within one.
   const int64_t slab = digits[0].extent;
+  const int64_t run = k_major ? depth : std::min(width, slab);
   return is_multiple(operand.region.origin[down], kRowsPerDescriptorGroup) &&
-         is_multiple(operand.region.origin[along], k_major ? depth : slab) && (k_major || width % slab == 0);
+         is_multiple(operand.region.origin[along], run) && (k_major || (width % run == 0 && slab % run == 0));
 }
 
 bool fits_warpgroup(const Gemm& gemm, const MatrixInstruction& instruction, const Layout& grid) {

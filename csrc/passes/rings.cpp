@@ -118,11 +118,15 @@ class Finder {
   }
 
   static void join(std::vector<Ring>& rings, Ring single) {
+    constexpr int64_t kSmallShare = 16;
     const auto twin = std::ranges::find_if(rings, [&](const Ring& ring) {
       const Turn& a = ring.turns[0];
       const Turn& b = single.turns[0];
-      return ring.turns.size() == 1 && single.turns.size() == 1 && a.block == b.block && a.first_use == b.first_use &&
-             a.last_use == b.last_use;
+      if (ring.turns.size() != 1 || single.turns.size() != 1 || a.block != b.block) return false;
+      // A small buffer is not worth barriers of its own.
+      const bool rides_along = kSmallShare * single.buffers[0]->bytes() <= ring.buffers[0]->bytes() &&
+                               b.copies[0] < a.first_use && b.last_use <= a.last_use && a.first_use <= b.first_use;
+      return rides_along || (a.first_use == b.first_use && a.last_use == b.last_use);
     });
     if (twin == rings.end()) {
       rings.push_back(std::move(single));

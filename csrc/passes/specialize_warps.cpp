@@ -3,6 +3,7 @@
 // every consumer wave arrives when it is done with the stage.
 #include <algorithm>
 
+#include "ir/compose.h"
 #include "ir/walk.h"
 #include "passes/passes.h"
 #include "passes/products.h"
@@ -77,6 +78,13 @@ class Specializer {
         consumers_(Team::of_block(kernel, target)),
         unpredictable_(not_predictable(kernel.body, kernel.body)) {
     for (Ring& ring : rings) channels_.emplace_back(std::move(ring), kernel.cluster);
+    const auto has_tickets = [](const Stmt& stmt) { return stmt.as<For>() != nullptr && stmt.as<For>()->tickets; };
+    const auto shared_out = std::ranges::find_if(kernel.body, has_tickets);
+    if (shared_out != kernel.body.end() && kernel.cluster == 1 && !unpredictable_.of(*shared_out)) {
+      shared_out_ = &*shared_out;
+      const Buffer slot = with_layout(shared_buffer("iteration", Scalar::I32, {1}), Layout::row_major({1}));
+      channels_.emplace_back(Ring{.buffers = {slot}, .stages = 2}, 1);
+    }
   }
 
   Block run() {
@@ -133,8 +141,7 @@ class Specializer {
 
   // The producer needs few registers. It gives up the rest if the consumers' tiles would otherwise be cramped.
   void move_registers(Roles& split) const {
-    constexpr int kProducerRegisters = 32;
-    constexpr int kMostConsumerRegisters = 232;
+    constexpr int kMostConsumerRegisters = 240;
     constexpr int kRegistersBesideTiles = 64;
     const int threads = kernel_.threads + kWarpgroupThreads;
     const int launched_with = target_.register_budget(threads, kernel_.blocks_per_unit);
@@ -145,8 +152,9 @@ class Specializer {
     }
     const auto whole = [](int registers) { return registers / Target::kRegisterGranule * Target::kRegisterGranule; };
     const int pool = launched_with * threads;
+    const int producer = wanted > target_.max_registers_per_thread ? 24 : 32;
     const int consumer =
-        std::min(kMostConsumerRegisters, whole((pool - kProducerRegisters * kWarpgroupThreads) / kernel_.threads));
+        std::min(kMostConsumerRegisters, whole((pool - producer * kWarpgroupThreads) / kernel_.threads));
     if (!target_.movable_registers || wanted <= launched_with || consumer <= launched_with) return;
     split.roles[0].registers = consumer;
     split.roles[1].registers = whole((pool - consumer * kernel_.threads) / kWarpgroupThreads);
@@ -166,7 +174,11 @@ class Specializer {
       const std::vector<const Block*> inside = children(stmt);
       for (size_t i = 0; i < inside.size(); ++i) *children(slice)[i] = produce(*inside[i]);
       if (auto* loop = slice.as<For>()) loop->kind = LoopKind::Serial;
-      result.append(std::move(slice));
+      if (&stmt == shared_out_) {
+        result.append(by_tickets(std::move(slice), &Specializer::draw_iteration));
+      } else {
+        result.append(std::move(slice));
+      }
     }
     return result.finish();
   }
@@ -213,6 +225,48 @@ class Specializer {
         b.instruction(Opcode::MbarrierArrivePeer, {channel.empty(stage), consumers_.lane() % channel.receivers});
       }
     });
+  }
+
+  // A role's part of the loop that the blocks share. After each iteration, `next` says which follows.
+  Block by_tickets(Stmt stmt, Expr (Specializer::*next)(Builder&, const For&) const) const {
+    For& loop = *stmt.as<For>();
+    const Buffer iteration = local_buffer("iteration", Scalar::I32);
+    Builder b(stmt.where);
+    b.store(iteration, {0}, loop.begin);
+    b.loop(0, loop.end, 1, [&](const Expr&) {
+      b.append({Let{loop.variable, load(iteration, {0})}, stmt.where});
+      b.append(std::move(loop.body));
+      b.store(iteration, {0}, (this->*next)(b, loop));
+    });
+    Block result = b.finish();
+    result.back().as<For>()->condition = load(iteration, {0}) < loop.end;
+    return result;
+  }
+
+  // The producer draws a ticket only once its loads are under way: the later it chooses, the better the balance.
+  Expr draw_iteration(Builder& b, const For& loop) const {
+    const Channel& channel = channels_.back();
+    const Buffer drawn = local_buffer("drawn", Scalar::I32);
+    b.store(drawn, {0}, loop.step);
+    b.when(loop.step < loop.end,
+           [&] { b.store(drawn, {0}, loop.step + b.fetch_atomic(Op::Add, loop.tickets, {0}, 1)); });
+    const Expr stage = acquire(b, channel);
+    b.store(channel.staged.begin()->second, {stage, 0}, load(drawn, {0}));
+    b.instruction(Opcode::MbarrierArrive, {channel.full(stage)});
+    channel.producer.advance(b, stage);
+    return load(drawn, {0});
+  }
+
+  Expr receive_iteration(Builder& b, const For& /*loop*/) const {
+    const Channel& channel = channels_.back();
+    const Expr stage = channel.consumer.stage(b);
+    b.instruction(Opcode::MbarrierWait, {channel.full(stage), channel.consumer.phase()});
+    // Only through a shuffle does the assembler learn that all lanes have one value.
+    Expr drawn =
+        shuffle(b, ShuffleKind::Index, load(channel.staged.begin()->second, {stage, 0}), 0, target_.wave_size, 0);
+    release(b, channel, stage);
+    channel.consumer.advance(b, stage);
+    return drawn;
   }
 
   // The rings that feed a loop's last statement, if that is a product that can run on into the next iteration.
@@ -278,11 +332,13 @@ class Specializer {
 
   Block consume(const Stmt& stmt) const {
     const For* loop = stmt.as<For>();
-    const std::vector<const Channel*> feeding = loop != nullptr ? overlappable(*loop) : std::vector<const Channel*>();
+    const std::vector<const Channel*> feeding =
+        loop != nullptr && &stmt != shared_out_ ? overlappable(*loop) : std::vector<const Channel*>();
     Stmt own = stmt;
     const std::vector<const Block*> inside = children(stmt);
     for (size_t i = 0; i < inside.size(); ++i)
       *children(own)[i] = consume(*inside[i], feeding.empty() ? nullptr : loop);
+    if (&stmt == shared_out_) return by_tickets(std::move(own), &Specializer::receive_iteration);
     Builder b(stmt.where);
     b.append(std::move(own));
     if (!feeding.empty()) {
@@ -299,6 +355,7 @@ class Specializer {
   Team consumers_;
   Dependence unpredictable_;
   std::vector<Channel> channels_;
+  const Stmt* shared_out_ = nullptr;  // the loop that draws tickets. The last channel passes them on
 };
 
 // Whether the kernel already has roles, or synchronises in ways that count on its thread count.

@@ -143,7 +143,7 @@ class Stager {
   bool run() {
     for_each_team(kernel_, target_, [&](Block& body, const Team& team) {
       has_wave_stores_ = false;
-      stage(body, team);
+      stage(body, team, false);
       if (has_wave_stores_) body.push_back(await_wave_stores(0, true, body.back().where));
     });
     return changed_;
@@ -157,13 +157,14 @@ class Stager {
     bool adds = false;
   };
 
-  void stage(Block& block, const Team& team) {
+  void stage(Block& block, const Team& team, bool in_loop) {
     std::vector<Staged> staged;
     int64_t wave_groups = 0;
     for (Stmt& stmt : block) {
-      staged.push_back(stmt.as<Parallel>() != nullptr ? plan(stmt, team) : Staged());
+      staged.push_back(stmt.as<Parallel>() != nullptr ? plan(stmt, team, in_loop) : Staged());
       if (staged.back().by_wave) wave_groups += std::ssize(staged.back().strips);
-      for (Block* child : stmt.as<Parallel>() != nullptr ? std::vector<Block*>() : children(stmt)) stage(*child, team);
+      for (Block* child : stmt.as<Parallel>() != nullptr ? std::vector<Block*>() : children(stmt))
+        stage(*child, team, in_loop || stmt.as<For>() != nullptr);
     }
     Builder b;
     for (size_t i = 0; i < block.size(); ++i) {
@@ -176,7 +177,7 @@ class Stager {
     block = b.finish();
   }
 
-  Staged plan(const Stmt& stmt, const Team& team) {
+  Staged plan(const Stmt& stmt, const Team& team, bool in_loop) {
     const Parallel& loop = *stmt.as<Parallel>();
     const std::vector<ScatteredStore> stores = scattered_stores(loop, target_);
     int64_t element_bytes = 0;
@@ -190,8 +191,10 @@ class Stager {
       by_wave &= std::ranges::count(everything_, store.buffer, &Access::buffer) == (store.atomic ? 2 : 1) &&
                  (!store.atomic || is_bulk_sum(store));
     }
-    const std::optional<Strips> strips =
-        stores.empty() ? std::nullopt : choose_strips(loop, element_bytes, budget_ - lifetimes_.bytes_live_at(stmt));
+    if (stores.empty()) return {};
+    // A wave's strips may be draining at any point of a loop.
+    const int64_t taken = by_wave && in_loop ? lifetimes_.plan().bytes : lifetimes_.bytes_live_at(stmt);
+    const std::optional<Strips> strips = choose_strips(loop, element_bytes, budget_ - taken);
     if (!strips || (atomics != 0 && atomics != stores.size())) return {};
 
     Staged staged = {cut(stmt, stores, *strips, by_wave), strips->buffers, by_wave, atomics != 0};
