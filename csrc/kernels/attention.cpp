@@ -27,6 +27,7 @@ AttentionProgram build_attention(const AttentionProblem& problem, const Target& 
     const Expr& queries = attention.queries.longest;
     return Sequence{batch, {batch, 0, queries}, {batch, 0, attention.keys.longest}, batch * queries};
   };
+  hooks.is_ragged = attention.is_packed();
   add_score_hooks(attention, hooks);
   if (attention.is_packed()) {
     result.program.kernels.push_back(attention.is_backward()

@@ -1,12 +1,11 @@
-// With weights P, and D the row sums of out times its gradient, the scores' gradient is dS = P * (dP - D).
-//
 // A block owns some keys, sums their gradients in registers and streams past the queries. It works on transposed
-// scores, so that P and dS feed the next products from registers. The queries' gradient it adds to a workspace, unless
-// a second kernel, whose blocks own queries, sums that in a fixed order.
+// scores, so that they feed the next products from registers. The queries' gradient it adds to a workspace, unless a
+// second kernel, whose blocks own queries, sums that in a fixed order.
 #include <limits>
 #include <numbers>
 #include <numeric>
 
+#include "kernels/attention_backward_step.h"
 #include "kernels/attention_kernels.h"
 #include "kernels/attention_rows.h"
 #include "kernels/attention_schedule.h"
@@ -16,120 +15,6 @@ namespace tile {
 namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
-// What the first kernel works out for each query, as global workspaces or as tiles of them.
-struct Statistics {
-  Buffer lse;  // infinite where no weight is wanted, and in base 2 unless scores are modified
-  Buffer lse_remainder;
-  Buffer delta;
-};
-
-// The tiles of one step, and the arithmetic between its products.
-class Step {
- public:
-  Step(Builder& k, Scalar scalar, const AttentionConfig& config, const AttentionHooks& hooks, bool has_remainder,
-       GradientOwner owner)
-      : k_(k),
-        hooks_(hooks),
-        transposed_(owner == GradientOwner::Keys),
-        shape_(transposed_ ? Shape{config.tile_keys, config.tile_queries}
-                           : Shape{config.tile_queries, config.tile_keys}),
-        queries(shared_buffer("queries", scalar, {config.tile_queries, config.tile_width})),
-        keys(shared_buffer("keys", scalar, {config.tile_keys, config.tile_width})),
-        values(shared_buffer("values", scalar, {config.tile_keys, config.tile_value_width})),
-        d_out(shared_buffer("d_out", scalar, {config.tile_queries, config.tile_value_width})),
-        statistics{by_query("lse"), has_remainder ? by_query("lse_remainder") : nullptr, by_query("delta")},
-        kept_weights(fragment_buffer("kept_weights", scalar, shape_)),
-        d_scores(fragment_buffer("d_scores", scalar, shape_)),
-        weights_(fragment_buffer("weights", Scalar::F32, shape_)),
-        scores_(hooks.score_gradient || hooks.on_gradient ? fragment_buffer("scores", Scalar::F32, shape_) : weights_),
-        d_weights_(fragment_buffer("d_weights", Scalar::F32, shape_)) {}
-
-  // `origin` is the tile's first score.
-  void start(const ScoreIndex& origin, const Expr& is_partial) {
-    origin_ = origin;
-    const GemmOptions options = {.transpose_b = true, .accumulate = false, .async = true};
-    k_.gemm(transposed_ ? keys : queries, transposed_ ? queries : keys, scores_, options);
-    k_.gemm(transposed_ ? values : d_out, transposed_ ? d_out : values, d_weights_, options);
-    k_.await_gemm(scores_);
-    for_each_score([&](const Exprs& at, const ScoreIndex& index) { k_.store(weights_, at, exponent(at, index)); });
-    k_.when(is_partial, [&] {
-      for_each_score([&](const Exprs& at, const ScoreIndex& index) {
-        k_.store(weights_, at, select(is_seen(k_, hooks_, index), load(weights_, at), -kInfinity));
-      });
-    });
-    for_each_score([&](const Exprs& at, const ScoreIndex& index) {
-      const Expr weight = k_.let("weight", apply(Op::FastExp2, {load(weights_, at)}));
-      // The sign remembers which weights were dropped.
-      k_.store(weights_, at, hooks_.keeps ? select(hooks_.keeps(k_, index), weight, -weight) : weight);
-    });
-  }
-
-  void round_weights() const {
-    k_.parallel(shape_, [&](const Exprs& at) {
-      k_.store(kept_weights, at,
-               hooks_.keeps ? select(load(weights_, at) < 0, 0, load(weights_, at)) : load(weights_, at));
-    });
-  }
-
-  void differentiate() const {
-    k_.await_gemm(d_weights_);
-    for_each_score([&](const Exprs& at, const ScoreIndex& index) {
-      Expr weight = load(weights_, at);
-      Expr d_weight = load(d_weights_, at);
-      if (hooks_.keeps) {
-        d_weight = select(weight < 0, 0, d_weight * hooks_.kept_factor);
-        weight = apply(Op::Abs, {weight});
-      }
-      const Expr gradient = k_.let("gradient", weight * (d_weight - of_query(statistics.delta, at)));
-      const Expr score = load(scores_, at) * hooks_.scale;
-      if (hooks_.on_gradient && transposed_) hooks_.on_gradient(k_, index, score, gradient);
-      k_.store(d_scores, at, hooks_.score_gradient ? hooks_.score_gradient(k_, index, score, gradient) : gradient);
-    });
-  }
-
- private:
-  Buffer by_query(const char* name) const {
-    return transposed_ ? shared_buffer(name, Scalar::F32, {shape_[1]})
-                       : fragment_buffer(name, Scalar::F32, {shape_[0]});
-  }
-
-  Expr of_query(const Buffer& statistic, const Exprs& at) const { return load(statistic, {at[transposed_ ? 1 : 0]}); }
-
-  void for_each_score(FunctionRef<void(const Exprs&, const ScoreIndex&)> body) const {
-    k_.parallel(shape_, [&](const Exprs& at) {
-      body(at, {origin_.sequence, origin_.head, origin_.query + at[transposed_ ? 1 : 0],
-                origin_.key + at[transposed_ ? 0 : 1]});
-    });
-  }
-
-  Expr exponent(const Exprs& at, const ScoreIndex& index) const {
-    const Expr lse = of_query(statistics.lse, at);
-    if (!hooks_.score_mod) return apply(Op::Fma, {load(scores_, at), hooks_.scale * std::numbers::log2e, -lse});
-    const Expr below = hooks_.score_mod(k_, index, load(scores_, at) * hooks_.scale) - lse;
-    return (statistics.lse_remainder ? below - of_query(statistics.lse_remainder, at) : below) * std::numbers::log2e;
-  }
-
-  Builder& k_;
-  const AttentionHooks& hooks_;
-  bool transposed_;
-  Shape shape_;
-  ScoreIndex origin_;
-
- public:
-  Buffer queries;
-  Buffer keys;
-  Buffer values;
-  Buffer d_out;
-  Statistics statistics;
-  Buffer kept_weights;
-  Buffer d_scores;
-
- private:
-  Buffer weights_;
-  Buffer scores_;
-  Buffer d_weights_;
-};
 
 class Backward {
  public:
@@ -144,8 +29,7 @@ class Backward {
         target_(target),
         config_(choose_backward_config(sizes, GradientOwner::Keys, target)),
         queries_config_(choose_backward_config(sizes, GradientOwner::Queries, target)),
-        // The host's threads gain nothing from adding atomically.
-        is_atomic_(!deterministic && !target.is_sequential() && !(config_.variant & 4)),
+        is_atomic_(!deterministic && adds_atomically(sizes, target)),
         granule_(is_atomic_ ? config_.tile_queries : std::lcm(config_.tile_queries, queries_config_.tile_queries)),
         heads_(arguments.size("workspace_heads", sizes.heads)),
         // Each sequence starts a new granule.
@@ -181,18 +65,19 @@ class Backward {
   }
 
   Queries queries_from(Builder& k, const Sequence& sequence, const Expr& head, const Expr& first) const {
-    const Expr start = first_row(k, sequence.earlier_queries / granule_ + sequence.batch, granule_);
+    const Expr start = k.let("start", (sequence.earlier_queries / granule_ + sequence.batch) * granule_,
+                             Bounds{0, Arguments::kLargestSize / granule_ * granule_, granule_});
     return {{sequence.queries, head, first}, start + first, sequence.queries.count - first};
   }
 
   void add_by_query_tile(const char* name, void (Backward::*body)(Builder&, const Queries&) const) {
     const AttentionSchedule schedule(arguments_, {sizes_.batch, sizes_.heads, ceil_div(sizes_.queries, granule_)},
                                      {.threads = 256}, target_);
-    program_.kernels.push_back(schedule.kernel(name, [&](Builder& k, const AttentionWork& work) {
-      const Sequence sequence = hooks_.locate(k, work.batch);
+    schedule.add(program_, name, [&](Builder& k, const AttentionWork& work) {
+      const Sequence sequence = locate(k, hooks_, work.batch);
       const Queries queries = queries_from(k, sequence, work.head, first_row(k, work.tile, granule_));
       k.when(queries.count > 0, [&] { (this->*body)(k, queries); });
-    }));
+    });
   }
 
   void prepare(Builder& k, const Queries& queries) const {
@@ -226,16 +111,16 @@ class Backward {
     });
   }
 
-  void load_queries(Builder& k, const Queries& queries, const Step& step) const {
+  void load_queries(Builder& k, const Queries& queries, const BackwardStep& step) const {
     queries.rows.copy(k, tensors_.q, step.queries);
     queries.rows.copy(k, gradients_.out, step.d_out);
-    for (const auto member : {&Statistics::lse, &Statistics::lse_remainder, &Statistics::delta}) {
+    for (const auto member : {&QueryStatistics::lse, &QueryStatistics::lse_remainder, &QueryStatistics::delta}) {
       const Buffer& tile = step.statistics.*member;
       if (tile) k.copy({statistics_.*member, {queries.rows.head, queries.workspace_row}, tile->constant_shape()}, tile);
     }
   }
 
-  void load_keys(Builder& k, const HeadRows& rows, const Step& step) const {
+  void load_keys(Builder& k, const HeadRows& rows, const BackwardStep& step) const {
     rows.copy(k, tensors_.k, step.keys);
     rows.copy(k, tensors_.v, step.values);
   }
@@ -246,25 +131,18 @@ class Backward {
     });
   }
 
-  CostTrend trend(CostTrend if_causal) const {
-    return hooks_.band.after.defined() && !hooks_.band.before.defined() ? if_causal : CostTrend::Even;
-  }
-
-  int64_t row_bytes() const { return (sizes_.width + sizes_.value_width) * byte_size(sizes_.scalar); }
-
   std::string kernel_name(std::string_view owner) const {
     return format("attention_backward_{}_{}_{}", owner, name_of(sizes_.scalar), config_.tile_width);
   }
 
   // Multiplies the scores' gradient into those of the keys and the queries.
-  void spread_gradient(Builder& k, const Step& step, const Buffer& d_keys, const Queries& queries) const {
+  void spread_gradient(Builder& k, const BackwardStep& step, const Buffer& d_keys, const Queries& queries) const {
     if (!d_queries_) return k.gemm(step.d_scores, step.queries, d_keys, {.async = true});
     const Buffer d_scores = shared_buffer("d_scores", sizes_.scalar, step.d_scores->constant_shape());
     const Buffer share = fragment_buffer("share", Scalar::F32, {config_.tile_queries, config_.tile_width});
     k.copy(step.d_scores, d_scores);
     k.gemm(d_scores, step.keys, share, {.transpose_a = true, .accumulate = false, .async = true});
-    const bool shared_a = config_.tile_keys < config_.threads / 2 || (config_.variant & 2);  // TUNING
-    k.gemm(shared_a ? d_scores : step.d_scores, step.queries, d_keys, {.async = true});
+    k.gemm(step.d_scores, step.queries, d_keys, {.async = true});
     k.await_gemm(share);
     k.parallel(share->constant_shape(), [&](const Exprs& at) {
       k.atomic(Op::Add, d_queries_, {queries.rows.head, queries.workspace_row + at[0], at[1]}, load(share, at));
@@ -276,16 +154,15 @@ class Backward {
     const VisitPlan plan(program_, arguments_, sizes_, hooks_, Streamed::Queries, config_.tile_keys,
                          config_.tile_queries);
     const Expr group = arguments_.size("group", members);
-    const int64_t bytes = members * sizes_.queries * (row_bytes() + (d_queries_ ? sizes_.width * 4 : 0));
     const AttentionSchedule schedule(arguments_,
                                      {sizes_.batch, sizes_.key_heads, ceil_div(sizes_.keys, int64_t{config_.tile_keys}),
-                                      trend(CostTrend::Falling), bytes},
+                                      reversed(cost_trend(hooks_))},
                                      config_, target_);
-    program_.kernels.push_back(schedule.kernel(kernel_name("keys"), [&](Builder& k, const AttentionWork& work) {
-      Step step(k, sizes_.scalar, config_, hooks_, tensors_.lse_remainder != nullptr, GradientOwner::Keys);
+    schedule.add(program_, kernel_name("keys"), [&](Builder& k, const AttentionWork& work) {
+      BackwardStep step(k, sizes_.scalar, config_, hooks_, tensors_.lse_remainder != nullptr, GradientOwner::Keys);
       const Buffer d_keys = fragment_buffer("d_keys", Scalar::F32, step.keys->constant_shape());
       const Buffer d_values = fragment_buffer("d_values", Scalar::F32, step.values->constant_shape());
-      const Sequence sequence = hooks_.locate(k, work.batch);
+      const Sequence sequence = locate(k, hooks_, work.batch);
       const Expr first = first_row(k, work.tile, config_.tile_keys);
       const HeadRows own(sequence.keys, work.head, first);
       load_keys(k, own, step);
@@ -298,18 +175,16 @@ class Backward {
           const Visit visit = visits.at(k, index);
           const Queries queries = queries_from(k, sequence, head, visit.first);
           load_queries(k, queries, step);
-          step.start({sequence, head, visit.first, first}, visit.is_partial);
-          if (!config_.overlap) step.differentiate();
+          step.differentiate({sequence, head, visit.first, first}, visit.is_partial);
           step.round_weights();
           k.gemm(step.kept_weights, step.d_out, d_values, {.async = true});
-          if (config_.overlap) step.differentiate();
           spread_gradient(k, step, d_keys, queries);
           k.await_gemm(d_keys);
         });
       });
       store(k, d_values, hooks_.keeps ? hooks_.kept_factor : Expr(), gradients_.v, own);
       store(k, d_keys, hooks_.scale, gradients_.k, own);
-    }));
+    });
   }
 
   void add_by_queries() {
@@ -318,13 +193,12 @@ class Backward {
     const Divisor group = arguments_.divisor("group", sizes_.heads / sizes_.key_heads);
     const AttentionSchedule schedule(
         arguments_,
-        {sizes_.batch, sizes_.heads, ceil_div(sizes_.queries, int64_t{config.tile_queries}), trend(CostTrend::Rising),
-         sizes_.keys * row_bytes()},
+        {sizes_.batch, sizes_.heads, ceil_div(sizes_.queries, int64_t{config.tile_queries}), cost_trend(hooks_)},
         config, target_);
-    program_.kernels.push_back(schedule.kernel(kernel_name("queries"), [&](Builder& k, const AttentionWork& work) {
-      Step step(k, sizes_.scalar, config, hooks_, tensors_.lse_remainder != nullptr, GradientOwner::Queries);
+    schedule.add(program_, kernel_name("queries"), [&](Builder& k, const AttentionWork& work) {
+      BackwardStep step(k, sizes_.scalar, config, hooks_, tensors_.lse_remainder != nullptr, GradientOwner::Queries);
       const Buffer d_queries = fragment_buffer("d_queries", Scalar::F32, step.queries->constant_shape());
-      const Sequence sequence = hooks_.locate(k, work.batch);
+      const Sequence sequence = locate(k, hooks_, work.batch);
       const Expr first = first_row(k, work.tile, config.tile_queries);
       const Expr key_head = group.divide(k, work.head).first;
       const Queries queries = queries_from(k, sequence, work.head, first);
@@ -335,13 +209,12 @@ class Backward {
         k.pipelined(0, visits.count, config.stages, [&](const Expr& index) {
           const Visit visit = visits.at(k, index);
           load_keys(k, {sequence.keys, key_head, visit.first}, step);
-          step.start({sequence, work.head, first, visit.first}, visit.is_partial);
-          step.differentiate();
+          step.differentiate({sequence, work.head, first, visit.first}, visit.is_partial);
           k.gemm(step.d_scores, step.keys, d_queries);
         });
         store(k, d_queries, hooks_.scale, gradients_.q, queries.rows);
       });
-    }));
+    });
   }
 
   Program& program_;
@@ -357,7 +230,7 @@ class Backward {
   int64_t granule_;  // whole tiles of queries, for either kernel
   Expr heads_;
   Expr rows_;
-  Statistics statistics_;
+  QueryStatistics statistics_;
   Buffer d_queries_;  // unscaled sums, if they are added atomically
 };
 

@@ -77,6 +77,11 @@ AttentionConfig forward_by_warpgroups(const AttentionSizes& sizes, const Target&
   config.tile_queries = 2 * kWarpgroupRows;
   config.tile_keys = widest <= 128 ? 128 : widest <= 192 ? 96 : 64;
   config.own_stages = widest <= 128 ? 2 : 1;
+  if (widest <= 64) {
+    // Exponentials take as long as the products here, and a third warpgroup keeps both units busy.
+    config.threads += kWarpgroupThreads;
+    config.tile_queries += kWarpgroupRows;
+  }
   return config;
 }
 
@@ -91,6 +96,13 @@ AttentionConfig choose_forward_config(const AttentionSizes& sizes, const Attenti
   return config;
 }
 
+bool adds_atomically(const AttentionSizes& sizes, const Target& target) {
+  // Atomics save two products in seven, but cost a workspace, and traffic that grows with the width.
+  constexpr int64_t kKeysPerColumn = 24;
+  const int64_t widest = std::max(sizes.width, sizes.value_width);
+  return !target.is_sequential() && widest <= 128 && sizes.keys >= kKeysPerColumn * widest;
+}
+
 AttentionConfig choose_backward_config(const AttentionSizes& sizes, GradientOwner owner, const Target& target) {
   if (target.is_sequential()) return with_widths(sizes, 1);
   const int64_t widest = std::max(sizes.width, sizes.value_width);
@@ -103,7 +115,8 @@ AttentionConfig choose_backward_config(const AttentionSizes& sizes, GradientOwne
     config.threads = 2 * kWarpgroupThreads;
     own = widest <= 128 || owner == GradientOwner::Queries ? 2 * kWarpgroupRows : kWarpgroupRows;
     streamed = widest <= 64 ? 128 : 64;
-    config.overlap = widest > 64;
+    config.own_stages = widest <= 64 ? 2 : 1;
+    if (owner == GradientOwner::Queries && widest <= 128) streamed = 128;
   } else {
     constexpr int kSumsPerThread = 128;
     config.threads = 256;
@@ -111,7 +124,10 @@ AttentionConfig choose_backward_config(const AttentionSizes& sizes, GradientOwne
     own = std::min(byte_size(sizes.scalar) == 2 ? 128 : 64, static_cast<int>(std::bit_floor<unsigned>(rows)));
     streamed = widest <= 64 ? 64 : 32;
   }
-  fit_shared_memory(config, own, config.tile_width + config.tile_value_width, streamed, by_warpgroups ? 2 : 3,
+  fit_shared_memory(config, own, config.tile_width + config.tile_value_width, streamed,
+                    !by_warpgroups                 ? 3
+                    : owner == GradientOwner::Keys ? 2
+                                                   : 0,
                     sizes.scalar, target);
   return config;
 }

@@ -17,11 +17,13 @@ struct AttentionConfig {
   int cluster = 1;     // blocks that share the tiles that stream past
   int blocks_per_unit = 1;
   bool persistent = false;  // each block takes one piece of work after another
-  bool overlap = false;     // holds more in registers, so that products run beside the arithmetic on scores
-  int variant = 0;
+  bool overlap = false;     // the softmax of one step runs beside the last step's product, at a cost in registers
 };
 
 AttentionConfig choose_forward_config(const AttentionSizes& sizes, const AttentionHooks& hooks, const Target& target);
+
+// Whether the queries' gradient is best added up atomically, rather than by a kernel of its own.
+bool adds_atomically(const AttentionSizes& sizes, const Target& target);
 
 // Which gradients a backward kernel sums in its registers.
 enum class GradientOwner : uint8_t { Keys, Queries };

@@ -12,17 +12,12 @@ void add_attention_forward(Program& program, Arguments& arguments, const Attenti
   const int64_t cluster_queries = int64_t{config.tile_queries} * config.cluster;
   const VisitPlan plan(program, arguments, sizes, hooks, Streamed::Keys, cluster_queries, config.tile_keys);
   const Divisor group = arguments.divisor("group", sizes.heads / sizes.key_heads);
-  const bool is_causal = hooks.band.after.defined() && !hooks.band.before.defined();
   const AttentionSchedule schedule(
-      arguments,
-      {sizes.batch, sizes.heads, ceil_div(sizes.queries, cluster_queries),
-       is_causal ? CostTrend::Rising : CostTrend::Even,
-       ceil_div(sizes.keys * (sizes.width + sizes.value_width) * byte_size(sizes.scalar) * sizes.key_heads,
-                sizes.heads)},
-      config, target);
+      arguments, {sizes.batch, sizes.heads, ceil_div(sizes.queries, cluster_queries), cost_trend(hooks)}, config,
+      target);
 
   const auto body = [&](Builder& k, const AttentionWork& work) {
-    const Sequence sequence = hooks.locate(k, work.batch);
+    const Sequence sequence = locate(k, hooks, work.batch);
     const Expr key_head = group.divide(k, work.head).first;
     const Expr first = first_row(k, work.tile * config.cluster + cluster_rank(config.cluster), config.tile_queries);
     const HeadRows own(sequence.queries, work.head, first);
@@ -47,7 +42,7 @@ void add_attention_forward(Program& program, Arguments& arguments, const Attenti
     }
     attend(k, sizes.scalar, config, hooks, tile);
   };
-  program.kernels.push_back(schedule.kernel(format("attention_{}_{}", name_of(sizes.scalar), config.tile_width), body));
+  schedule.add(program, format("attention_{}_{}", name_of(sizes.scalar), config.tile_width), body);
 }
 
 }  // namespace tile

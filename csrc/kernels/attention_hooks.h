@@ -46,7 +46,8 @@ struct MaskMod {
 // Any hook but `locate` may be empty. Scores are f32.
 struct AttentionHooks {
   std::function<Sequence(Builder&, const Expr& batch)> locate;
-  Expr scale;  // positive; what products of queries and keys are multiplied by
+  bool is_ragged = false;  // whether sequences differ in length
+  Expr scale;              // positive; what products of queries and keys are multiplied by
   Band band;
   MaskMod mask_mod;
   // The score that the softmax takes, from the scaled one.

@@ -5,9 +5,24 @@
 namespace tile {
 namespace {
 
-constexpr int64_t kCachedBytes = int64_t{24} << 20;
+Kernel clear(const Buffer& tickets, const Expr& is_needed) {
+  Builder k;
+  k.fill(tickets, 0);
+  return {
+      .name = "attention_clear_tickets", .grid = {select(is_needed, 1, 0), 1, 1}, .threads = 64, .body = k.finish()};
+}
 
 }  // namespace
+
+CostTrend cost_trend(const AttentionHooks& hooks) {
+  if (hooks.band.after.defined() != hooks.band.before.defined())
+    return hooks.band.after.defined() ? CostTrend::Rising : CostTrend::Falling;
+  return hooks.mask_mod.sees || hooks.band.after.defined() || hooks.is_ragged ? CostTrend::Unknown : CostTrend::Even;
+}
+
+CostTrend reversed(CostTrend trend) {
+  return trend == CostTrend::Rising ? CostTrend::Falling : trend == CostTrend::Falling ? CostTrend::Rising : trend;
+}
 
 AttentionSchedule::AttentionSchedule(Arguments& arguments, const Extent& extent, const AttentionConfig& config,
                                      const Target& target)
@@ -16,54 +31,52 @@ AttentionSchedule::AttentionSchedule(Arguments& arguments, const Extent& extent,
   const int64_t total = all_heads * extent.tiles;
   const int64_t resident = std::max(target.units * config.blocks_per_unit / config.cluster, 1);
   total_ = arguments.size("all_tiles", total);
-  clusters_ = arguments.divisor("clusters", config.persistent ? std::min(total, resident) : total);
+  clusters_ = config.persistent ? arguments.size("clusters", std::min(total, resident)) : total_;
   heads_ = arguments.divisor("heads", extent.heads);
-
-  const int64_t cached = config.variant >> 8 ? int64_t{config.variant >> 8} << 20 : kCachedBytes;  // TUNING
-  const int64_t most = trend_ == CostTrend::Even ? 1 : std::max<int64_t>(cached / extent.bytes_per_head, 1);
-  const int64_t section_heads = ceil_div(all_heads, ceil_div(all_heads, most));
-  section_tiles_ = arguments.divisor("section_tiles", section_heads * extent.tiles);
-  if (trend_ == CostTrend::Even) return;
-  const int64_t last_section = (all_heads - 1) / section_heads;
-  tiles_ = arguments.size("tiles", extent.tiles);
-  section_heads_ = arguments.divisor("section_heads", section_heads);
-  last_section_heads_ = arguments.divisor("last_section_heads", all_heads - last_section * section_heads);
-  last_section_ = arguments.size("last_section", last_section, 0);
+  tiles_ = arguments.divisor("tiles", extent.tiles);
+  if (!is_sorted()) return;
+  // Enough to outlast the costliest tile that starts before them.
+  int64_t rounds = 3;
+  const int64_t last_heads = std::min(ceil_div(rounds * resident, extent.tiles), all_heads);
+  last_heads_ = arguments.divisor("last_heads", last_heads);
+  earlier_heads_ = arguments.size("earlier_heads", all_heads - last_heads, 0);
 }
 
 AttentionWork AttentionSchedule::work_at(Builder& k, const Expr& position) const {
-  if (trend_ == CostTrend::Even) {
-    const auto [of_all, tile] = section_tiles_.divide(k, position);
-    const auto [batch, head] = heads_.divide(k, of_all);
-    return {batch, head, tile};
+  auto [of_all, tile] = tiles_.divide(k, position);
+  if (is_sorted()) {
+    const Expr among_last = k.let("among_last", position - earlier_heads_ * tiles_.value);
+    const auto [rank, member] = last_heads_.divide(k, maximum(among_last, 0));
+    const Bounds natural = {0, Arguments::kLargestSize};
+    of_all = k.let("of_all", select(among_last < 0, of_all, earlier_heads_ + member), natural);
+    tile = select(among_last < 0, tile, rank);
+    tile = k.let("tile", trend_ == CostTrend::Rising ? tiles_.value - 1 - tile : tile, natural);
   }
-  // Counted from the end, where the cheapest tiles must come. Costs go up and down in turns, and so never jump.
-  const auto [section, within] = section_tiles_.divide(k, total_ - 1 - position);
-  const auto [rank, member] =
-      select(equal(section, last_section_), last_section_heads_, section_heads_).divide(k, within);
-  const auto [batch, head] = heads_.divide(k, section * section_heads_.value + member);
-  const Expr forwards = equal(section % 2, trend_ == CostTrend::Rising ? 0 : 1);
-  return {batch, head, k.let("tile", select(forwards, rank, tiles_ - 1 - rank), Bounds{0, Arguments::kLargestSize})};
+  const auto [batch, head] = heads_.divide(k, of_all);
+  return {batch, head, tile};
 }
 
-Kernel AttentionSchedule::kernel(std::string name, FunctionRef<void(Builder&, const AttentionWork&)> body) const {
+void AttentionSchedule::add(Program& program, std::string name,
+                            FunctionRef<void(Builder&, const AttentionWork&)> body) const {
   Builder k;
+  const auto work = [&](const Expr& position) { body(k, work_at(k, position)); };
   const Expr own = config_.cluster > 1 ? cluster_index() : block_index();
-  if (config_.persistent) {
-    const auto seat = [&](const Expr& round) { return select(equal(round % 2, 0), own, clusters_.value - 1 - own); };
-    const auto [whole_rounds, left] = clusters_.divide(k, total_);
-    const Expr rounds = k.let("rounds", whole_rounds + select(seat(whole_rounds) < left, 1, 0));
-    k.pipelined(0, rounds, config_.own_stages,
-                [&](const Expr& round) { body(k, work_at(k, round * clusters_.value + seat(round))); });
+  if (!config_.persistent) {
+    work(own);
+  } else if (trend_ == CostTrend::Even || config_.cluster > 1) {
+    k.pipelined(0, ceil_div(total_ - own, clusters_), config_.own_stages,
+                [&](const Expr& round) { work(round * clusters_ + own); });
   } else {
-    body(k, work_at(k, own));
+    const Buffer tickets = program.workspaces.emplace_back(dense_global_buffer("tickets", Scalar::I32, {1}));
+    program.kernels.push_back(clear(tickets, clusters_ < total_));
+    k.shared_out(total_, clusters_, tickets, config_.own_stages, work);
   }
-  return {.name = std::move(name),
-          .grid = {clusters_.value * config_.cluster, 1, 1},
-          .threads = config_.threads,
-          .cluster = config_.cluster,
-          .blocks_per_unit = config_.blocks_per_unit,
-          .body = k.finish()};
+  program.kernels.push_back({.name = std::move(name),
+                             .grid = {clusters_ * config_.cluster, 1, 1},
+                             .threads = config_.threads,
+                             .cluster = config_.cluster,
+                             .blocks_per_unit = config_.blocks_per_unit,
+                             .body = k.finish()});
 }
 
 }  // namespace tile

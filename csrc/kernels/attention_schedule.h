@@ -7,7 +7,11 @@
 namespace tile {
 
 // How the work of a tile goes with its place in the sequence.
-enum class CostTrend : uint8_t { Even, Rising, Falling };
+enum class CostTrend : uint8_t { Even, Unknown, Rising, Falling };
+
+// Of tiles of queries. That of tiles of keys is the reverse.
+CostTrend cost_trend(const AttentionHooks& hooks);
+CostTrend reversed(CostTrend trend);
 
 struct AttentionWork {
   Expr batch;
@@ -15,8 +19,8 @@ struct AttentionWork {
   Expr tile;  // of a whole cluster
 };
 
-// Tiles of a few heads at a time, whose shared operands the cache can hold, are sorted by cost. The blocks are dealt
-// them back and forth, so that all finish together without asking each other.
+// Heads are worked off one after another, so that the cache holds what their tiles share. Where costs differ, a block
+// takes the next tile when it is ready, and the last heads' tiles come in order of cost, so that all finish together.
 class AttentionSchedule {
  public:
   struct Extent {
@@ -24,27 +28,25 @@ class AttentionSchedule {
     int64_t heads = 1;
     int64_t tiles = 1;
     CostTrend trend = CostTrend::Even;
-    int64_t bytes_per_head = 1;  // that all of a head's tiles read
   };
 
   AttentionSchedule(Arguments& arguments, const Extent& extent, const AttentionConfig& config, const Target& target);
 
-  // The kernel whose blocks run `body` for each piece of their work.
-  Kernel kernel(std::string name, FunctionRef<void(Builder&, const AttentionWork&)> body) const;
+  // Adds the kernel whose blocks run `body` for each piece of their work.
+  void add(Program& program, std::string name, FunctionRef<void(Builder&, const AttentionWork&)> body) const;
 
  private:
+  bool is_sorted() const { return trend_ == CostTrend::Rising || trend_ == CostTrend::Falling; }
   AttentionWork work_at(Builder& k, const Expr& position) const;
 
   AttentionConfig config_;
   CostTrend trend_;
   Expr total_;
-  Expr tiles_;
-  Divisor clusters_;
+  Expr clusters_;
   Divisor heads_;
-  Divisor section_tiles_;
-  Divisor section_heads_;
-  Divisor last_section_heads_;
-  Expr last_section_;
+  Divisor tiles_;
+  Divisor last_heads_;
+  Expr earlier_heads_;
 };
 
 }  // namespace tile

@@ -139,21 +139,19 @@ class Attention {
     k_.await_gemm(scores_);
     weigh(first);
     k_.copy(scores_, weights_);
-    const bool late = config_.variant & 1;  // TUNING
     k_.pipelined(1, tile_.visits.count, config_.stages, [&](const Expr& step) {
       const Visit before = tile_.visits.at(k_, step - 1);
       const Visit visit = tile_.visits.at(k_, step);
       tile_.load_keys(k_, visit.first, keys_);
       multiply_keys();
-      if (late) decay_sums();
+      decay_sums();
       multiply_values(before);
       k_.await_gemm(scores_);
       weigh(visit);
       k_.await_gemm(sums_);
       k_.copy(scores_, weights_);
-      if (!late) decay_sums();
     });
-    if (late) decay_sums();
+    decay_sums();
     multiply_values(tile_.visits.at(k_, last));
     k_.await_gemm(sums_);
   }

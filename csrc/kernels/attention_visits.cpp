@@ -3,7 +3,7 @@
 namespace tile {
 namespace {
 
-constexpr Bounds kRow = {0, Arguments::kLargestSize};
+constexpr int64_t kOverhang = 1024;
 // The kind of a tile is the union of its scores'.
 constexpr int kSeen = 1;
 constexpr int kHidden = 2;
@@ -16,15 +16,23 @@ Expr diagonal(const Band& band, const Sequence& sequence) {
 }  // namespace
 
 Expr first_row(Builder& k, const Expr& tile, int64_t rows) {
-  return k.let("first", tile * rows, Bounds{kRow.min, kRow.max / rows * rows, rows});
+  return k.let("first", tile * rows, Bounds{0, round_up(kLongestSequence + kOverhang, rows), rows});
+}
+
+Sequence locate(Builder& k, const AttentionHooks& hooks, const Expr& batch) {
+  Sequence sequence = hooks.locate(k, batch);
+  for (Expr* count : {&sequence.queries.count, &sequence.keys.count})
+    *count = k.let("length", *count, Bounds{0, kLongestSequence});
+  return sequence;
 }
 
 Expr is_seen(Builder& k, const AttentionHooks& hooks, const ScoreIndex& index) {
   const Band& band = hooks.band;
   const Expr centre = index.query + diagonal(band, index.sequence);
   const Expr keys = index.sequence.keys.count;
-  Expr seen = index.key < (band.after.defined() ? minimum(keys, centre + band.after + 1) : keys);
-  if (band.before.defined()) seen = seen && index.key >= centre - band.before;
+  const auto reach = [](const Expr& limit) { return minimum(limit, kLongestSequence); };
+  Expr seen = index.key < (band.after.defined() ? minimum(keys, centre + reach(band.after) + 1) : keys);
+  if (band.before.defined()) seen = seen && index.key >= centre - reach(band.before);
   return hooks.mask_mod.sees ? seen && hooks.mask_mod.sees(k, index) : seen;
 }
 
@@ -85,7 +93,7 @@ Kernel VisitPlan::classify(const Buffer& kinds, Arguments& arguments, const Shap
   const Buffer kind = fragment_buffer("kind", Scalar::I32, {1});
   Builder k;
   const auto [line, tile] = arguments.divisor("mask_line_tiles", counts[3]).divide(k, block_index());
-  const Sequence sequence = hooks_.locate(k, k.let("batch", line / own_tiles_ / heads_));
+  const Sequence sequence = locate(k, hooks_, k.let("batch", line / own_tiles_ / heads_));
   const Expr head = k.let("head", line / own_tiles_ % heads_);
   const Expr own_first = first_row(k, line % own_tiles_, own_rows_);
   const Expr first = first_row(k, tile, streamed_rows_);
@@ -137,7 +145,7 @@ Visits VisitPlan::of(Builder& k, const Sequence& sequence, const Expr& head, con
   const Expr line = k.let(
       "line", ((mask.by_batch ? sequence.batch : 0) * heads_ + (mask.by_head ? head : 0)) * own_tiles_ + own_tile);
   const auto at = [this, line](Builder& b, const Expr& step) {
-    const Expr entry = b.let("entry", load(lists_, {line, step + 1}), kRow);
+    const Expr entry = b.let("entry", load(lists_, {line, step + 1}), Bounds{0, 2 * kLongestSequence});
     return Visit{first_row(b, entry / 2, streamed_rows_), equal(entry % 2, 1)};
   };
   return {k.let("steps", load(lists_, {line, 0}), Bounds{0, kLongestSequence}), at};

@@ -12,6 +12,9 @@ constexpr int64_t kLongestSequence = int64_t{1} << 29;
 // The first row of a tile, given its number.
 Expr first_row(Builder& k, const Expr& tile, int64_t rows);
 
+// `hooks.locate`, with the lengths known to be within the limit.
+Sequence locate(Builder& k, const AttentionHooks& hooks, const Expr& batch);
+
 // Whether the key exists, and the band and the mask show it to the query.
 Expr is_seen(Builder& k, const AttentionHooks& hooks, const ScoreIndex& index);
 
