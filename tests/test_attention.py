@@ -291,9 +291,10 @@ def test_both_passes_assemble(chip):
     forward, backward = (_testing.assemble(program, chip) for program in programs)
     assert all(binary.image.startswith(b"\x7fELF") for binary in (*forward, *backward))
     if chip == "sm_90a":
-        assert set(re.findall(r"(\d+) bytes spill", forward[0].log)) == {"0"}, forward[0].log
-        assert "(C75" not in forward[0].log
-        assert "cp.async.bulk.tensor" in forward[0].assembly
+        for binary in (*forward, *backward):
+            assert set(re.findall(r"(\d+) bytes spill", binary.log)) == {"0"}, binary.log
+            assert "(C75" not in binary.log
+        assert "cp.async.bulk.tensor" in forward[-1].assembly
 
 
 def test_a_heads_slope_is_not_loaded_for_each_score():
