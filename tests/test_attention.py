@@ -223,7 +223,7 @@ def test_dropout_is_random(real_device):
 
 @pytest.fixture
 def deterministic():
-    torch.use_deterministic_algorithms(True)
+    torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
 

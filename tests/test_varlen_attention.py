@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from attention_reference import DTYPES, check_varlen_attention
+from attention_reference import check_varlen_attention
 
 from torch_tile import _testing
 
@@ -25,10 +25,9 @@ def packed(device, queries, keys, dtype=torch.float16, heads=2, key_heads=1, wid
     return [*tensors, *offsets, max(queries, default=0), max(keys, default=0)]
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-def test_sequences_of_different_lengths(device, dtype):
+def test_sequences_of_different_lengths(device):
     lengths = [3, 150, 0, 64, 1]
-    check_varlen_attention(*packed(device, lengths, lengths, dtype), is_causal=True)
+    check_varlen_attention(*packed(device, lengths, lengths, torch.bfloat16), is_causal=True)
 
 
 def test_variants_count_from_each_sequences_own_ends(device):

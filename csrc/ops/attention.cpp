@@ -29,13 +29,8 @@ Tensor with_one_batch(Tensor tensor, c10::SymIntArrayRef batch, int64_t kept) {
   return tensor.expand_symint(sizes).flatten(0, -kept - 1);
 }
 
-// A 4-d mask that repeats nothing that it need not.
-Tensor compact_mask(Tensor mask, c10::SymIntArrayRef batch) {
-  for (int64_t dim = 0; dim < mask.dim() && !mask.requires_grad(); ++dim) {
-    if (TORCH_GUARD_OR_FALSE(mask.sym_stride(dim).sym_eq(0) & mask.sym_size(dim).sym_gt(1))) {
-      mask = mask.narrow(dim, 0, 1);
-    }
-  }
+// A mask that all batches share keeps a batch of 1, and so a gradient of its own size.
+Tensor with_four_dims(const Tensor& mask, c10::SymIntArrayRef batch) {
   const c10::SymIntArrayRef own = mask.sym_sizes().slice(0, std::max<int64_t>(mask.dim() - 3, 0));
   const bool is_shared = std::ranges::all_of(own, is_one);
   return with_one_batch(mask, is_shared ? own : batch, 3);
@@ -83,7 +78,7 @@ std::array<Tensor, 2> attention(Values arguments, bool wants_lse) {
     scores.append({call.q.sym_size(-2), call.k.sym_size(-2)});
     TORCH_CHECK(broadcasts_to(mask.sym_sizes(), scores), "tile::attention: attn_mask is ", mask.sym_sizes(),
                 ", which does not broadcast to the scores' ", c10::SymIntArrayRef(scores), ".");
-    call.mask = compact_mask(mask, batch);
+    call.mask = with_four_dims(mask, batch);
   }
   if (call.slopes.defined()) call.slopes = with_one_batch(call.slopes, batch, 1);
   for (Tensor* tensor : {&call.q, &call.k, &call.v}) *tensor = with_one_batch(std::move(*tensor), batch, 3);
