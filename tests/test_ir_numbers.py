@@ -175,3 +175,21 @@ def test_float32_products_keep_their_precision_unless_allowed(device):
     torch.testing.assert_close(exact, expected, rtol=0, atol=1e-4)
     error = (run(body, device, a=a, b=b, c=torch.empty(64, 96)) - expected).abs()
     assert (error <= 2**-9 * (a.abs() @ b.abs().T)).all()
+
+
+@pytest.mark.parametrize(("threads", "columns"), [(128, 256), (128, 208), (384, 256), (512, 160)])
+def test_wide_products_compile_for_any_thread_count(device, threads, columns):
+    rows = threads // 2
+    a, b = integers(rows, 64, dtype=torch.float16), integers(64, columns, dtype=torch.float16)
+    body = f"""
+        shared a_tile: f16[{rows}, 32]
+        shared b_tile: f16[32, {columns}]
+        fragment sums: f32[{rows}, {columns}]
+        for step = 0 to 2 pipelined stages 2 {{
+          copy a[0 +: {rows}, step * 32 +: 32] -> a_tile
+          copy b[step * 32 +: 32, 0 +: {columns}] -> b_tile
+          gemm a_tile, b_tile -> sums accumulate 0 < step
+        }}
+        copy sums -> c"""
+    c = run(body, device, threads=threads, a=a, b=b, c=torch.empty(rows, columns))
+    assert_equal(c, a.float() @ b.float())

@@ -153,8 +153,9 @@ void lower_warpgroup_product(const TileLowering& context, const Gemm& gemm, cons
   const Operand b = Operand::b(gemm);
   const Layout& layout = *gemm.c->layout;
   const Layout grid = layout.grid_of(instruction.c).value();
+  const int registers = context.target.register_budget(context.kernel.threads, context.kernel.blocks_per_unit);
   const int64_t per_instruction =
-      warpgroup_width(instruction, grid) / instruction.n() * instruction.c.size(Axis::Register);
+      warpgroup_width(gemm, instruction, grid, registers) / instruction.n() * instruction.c.size(Axis::Register);
   // From the wave's index, so that descriptors stay in uniform registers.
   const Expr group = context.team.wave() / (instruction.threads() / context.team.wave_size);
   const Exprs own = layout.coordinates(Axis::Thread, group * instruction.threads());

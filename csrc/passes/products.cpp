@@ -52,13 +52,22 @@ bool has_descriptor(const Operand& operand, int64_t width, int64_t depth) {
          is_multiple(operand.region.origin[along], run) && (k_major || (width % run == 0 && slab % run == 0));
 }
 
+// The most columns that one warpgroup instruction can cover, given how its smallest form is arranged.
+int64_t widest_piece(const MatrixInstruction& instruction, const Layout& grid) {
+  const Digit run = grid.run(Axis::Register);
+  const int64_t available = run.dim == 1 ? run.extent : 1;
+  int64_t count = std::min(available, instruction.widest_n / instruction.n());
+  while (available % count != 0) --count;
+  return count * instruction.n();
+}
+
 bool fits_warpgroup(const Gemm& gemm, const MatrixInstruction& instruction, const Layout& grid) {
   const Operand a = Operand::a(gemm);
   // Only 16-bit operands can be read along M or N.
   const bool is_k_major = (a.in_registers() || a.is_k_major()) && Operand::b(gemm).is_k_major();
   if (!is_k_major && byte_size(instruction.operand) != 2) return false;
   return !grid.is_replicated() && (a.in_registers() || has_descriptor(a, instruction.m(), instruction.k())) &&
-         has_descriptor(Operand::b(gemm), warpgroup_width(instruction, grid), instruction.k());
+         has_descriptor(Operand::b(gemm), widest_piece(instruction, grid), instruction.k());
 }
 
 // For scalar multiply-adds: each thread has as square a share as it can, in runs that load as vectors.
@@ -126,12 +135,18 @@ bool is_warpgroup_product(const Gemm& gemm, const Target& target) {
   return gemm.instruction >= 0 && target.matrix_instructions[gemm.instruction].is_warpgroup();
 }
 
-int64_t warpgroup_width(const MatrixInstruction& instruction, const Layout& grid) {
-  const Digit run = grid.run(Axis::Register);
-  const int64_t available = run.dim == 1 ? run.extent : 1;
-  int64_t count = std::min(available, instruction.widest_n / instruction.n());
-  while (available % count != 0) --count;
-  return count * instruction.n();
+int64_t warpgroup_width(const Gemm& gemm, const MatrixInstruction& instruction, const Layout& grid, int registers) {
+  // ptxas refuses an instruction that leaves fewer of the registers that the kernel starts with.
+  constexpr int kOtherRegisters = 32;
+  const int64_t widest = widest_piece(instruction, grid);
+  const auto works = [&](int64_t width) {
+    const int64_t held = instruction.m() * width / instruction.threads() * byte_size(instruction.accumulator) / 4;
+    return widest % width == 0 && held + kOtherRegisters <= registers &&
+           has_descriptor(Operand::b(gemm), width, instruction.k());
+  };
+  int64_t width = widest;
+  while (width > instruction.n() && !works(width)) width -= instruction.n();
+  return width;
 }
 
 Layout operand_layout(const Layout& atom, const Layout& grid, int side, int64_t depth) {

@@ -35,8 +35,8 @@ ProductChoice choose_product(const Gemm& gemm, const std::optional<Layout>& accu
 
 bool is_warpgroup_product(const Gemm& gemm, const Target& target);
 
-// The columns that one warpgroup instruction covers, given how its smallest form is arranged.
-int64_t warpgroup_width(const MatrixInstruction& instruction, const Layout& grid);
+// The columns that one warpgroup instruction covers, in a kernel that is launched with so many `registers`.
+int64_t warpgroup_width(const Gemm& gemm, const MatrixInstruction& instruction, const Layout& grid, int registers);
 
 // How threads must hold `depth` of K of operand a (side 0) or b (side 1), as outer x depth. `atom` is the
 // instruction's layout of that operand, likewise, and `grid` arranges instructions into the accumulator.

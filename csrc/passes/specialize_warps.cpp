@@ -7,6 +7,7 @@
 #include "ir/walk.h"
 #include "passes/passes.h"
 #include "passes/products.h"
+#include "passes/registers.h"
 #include "passes/rings.h"
 #include "passes/stages.h"
 
@@ -106,7 +107,6 @@ class Specializer {
         for (const Channel& channel : channels_) drain(b, channel);
       });
     });
-    move_registers(split);
 
     everyone.on_leader(b, [&] { initialize_barriers(b); });
     if (clustered) {
@@ -137,27 +137,6 @@ class Specializer {
       }
     }
     b.instruction(Opcode::MbarrierInitFence);
-  }
-
-  // The producer needs few registers. It gives up the rest if the consumers' tiles would otherwise be cramped.
-  void move_registers(Roles& split) const {
-    constexpr int kMostConsumerRegisters = 240;
-    constexpr int kRegistersBesideTiles = 64;
-    const int threads = kernel_.threads + kWarpgroupThreads;
-    const int launched_with = target_.register_budget(threads, kernel_.blocks_per_unit);
-    int64_t wanted = kRegistersBesideTiles;
-    for (const Buffer& buffer : buffers_in(kernel_.body)) {
-      if (buffer->scope == Scope::Fragment)
-        wanted += buffer->layout->size(Axis::Register) * byte_size(buffer->scalar) / 4;
-    }
-    const auto whole = [](int registers) { return registers / Target::kRegisterGranule * Target::kRegisterGranule; };
-    const int pool = launched_with * threads;
-    const int producer = wanted > target_.max_registers_per_thread ? 24 : 32;
-    const int consumer =
-        std::min(kMostConsumerRegisters, whole((pool - producer * kWarpgroupThreads) / kernel_.threads));
-    if (!target_.movable_registers || wanted <= launched_with || consumer <= launched_with) return;
-    split.roles[0].registers = consumer;
-    split.roles[1].registers = whole((pool - consumer * kernel_.threads) / kWarpgroupThreads);
   }
 
   Block produce(const Block& block) const {
@@ -383,6 +362,7 @@ void specialize_warps(Kernel& kernel, const Target& target) {
   if (rings.empty()) return;
   kernel.body = Specializer(kernel, target, std::move(rings)).run();
   kernel.threads += kWarpgroupThreads;
+  budget_registers(kernel, target);
   // The kernel's own barriers for "the whole block" now mean its role.
   walk_by_team(kernel, target, [](Stmt& stmt, const Team& team) {
     auto* instruction = stmt.as<Instruction>();
