@@ -81,6 +81,7 @@ AttentionConfig forward_by_warpgroups(const AttentionSizes& sizes, const Target&
     // Exponentials take as long as the products here, and a third warpgroup keeps both units busy.
     config.threads += kWarpgroupThreads;
     config.tile_queries += kWarpgroupRows;
+    config.stages = 3;
   }
   return config;
 }
@@ -100,14 +101,17 @@ bool adds_atomically(const AttentionSizes& sizes, const Target& target) {
   // Atomics save two products in seven, but cost a workspace, and traffic that grows with the width.
   constexpr int64_t kKeysPerColumn = 24;
   const int64_t widest = std::max(sizes.width, sizes.value_width);
-  return !target.is_sequential() && widest <= 128 && sizes.keys >= kKeysPerColumn * widest;
+  // Warpgroups halve the columns of the sum, in whole slabs.
+  const bool halves =
+      widest <= 64 || round_up(sizes.width, int64_t{32}) != 96 || !has_warpgroup_products(sizes.scalar, target);
+  return !target.is_sequential() && halves && widest <= 128 && sizes.keys >= kKeysPerColumn * widest;
 }
 
 AttentionConfig choose_backward_config(const AttentionSizes& sizes, GradientOwner owner, const Target& target) {
   if (target.is_sequential()) return with_widths(sizes, 1);
   const int64_t widest = std::max(sizes.width, sizes.value_width);
   const bool by_warpgroups = has_warpgroup_products(sizes.scalar, target) && widest <= 256;
-  AttentionConfig config = with_widths(sizes, !by_warpgroups ? 32 : widest <= 64 ? 64 : 128);
+  AttentionConfig config = with_widths(sizes, by_warpgroups && widest > 128 ? 128 : 32);
   int& own = owner == GradientOwner::Keys ? config.tile_keys : config.tile_queries;
   int& streamed = owner == GradientOwner::Keys ? config.tile_queries : config.tile_keys;
   if (by_warpgroups) {

@@ -5,11 +5,20 @@
 namespace tile {
 namespace {
 
-Kernel clear(const Buffer& tickets, const Expr& is_needed) {
+bool always_runs(const Kernel& kernel) {
+  return std::ranges::all_of(kernel.grid, [](const Expr& blocks) { return blocks->bounds.min > 0; });
+}
+
+// Zeroes the tickets in a kernel that runs anyway, or else in one of their own.
+void clear(Program& program, const Buffer& tickets, const Expr& is_needed) {
+  if (program.kernels.empty() || !always_runs(program.kernels.front())) {
+    program.kernels.insert(program.kernels.begin(),
+                           {.name = "attention_clear_tickets", .grid = {select(is_needed, 1, 0), 1, 1}, .threads = 64});
+  }
   Builder k;
-  k.fill(tickets, 0);
-  return {
-      .name = "attention_clear_tickets", .grid = {select(is_needed, 1, 0), 1, 1}, .threads = 64, .body = k.finish()};
+  k.when(equal(block_index(0), 0) && equal(block_index(1), 0) && equal(block_index(2), 0), [&] { k.fill(tickets, 0); });
+  k.append(std::move(program.kernels.front().body));
+  program.kernels.front().body = k.finish();
 }
 
 }  // namespace
@@ -35,8 +44,8 @@ AttentionSchedule::AttentionSchedule(Arguments& arguments, const Extent& extent,
   heads_ = arguments.divisor("heads", extent.heads);
   tiles_ = arguments.divisor("tiles", extent.tiles);
   if (!is_sorted()) return;
-  // Enough to outlast the costliest tile that starts before them.
-  int64_t rounds = 3;
+  // Enough to outlast the costliest tile that starts before them. With few tiles to a head, the cache matters more.
+  int64_t rounds = std::clamp<int64_t>(extent.tiles / 8, 1, 3);
   const int64_t last_heads = std::min(ceil_div(rounds * resident, extent.tiles), all_heads);
   last_heads_ = arguments.divisor("last_heads", last_heads);
   earlier_heads_ = arguments.size("earlier_heads", all_heads - last_heads, 0);
@@ -68,7 +77,7 @@ void AttentionSchedule::add(Program& program, std::string name,
                 [&](const Expr& round) { work(round * clusters_ + own); });
   } else {
     const Buffer tickets = program.workspaces.emplace_back(dense_global_buffer("tickets", Scalar::I32, {1}));
-    program.kernels.push_back(clear(tickets, clusters_ < total_));
+    clear(program, tickets, clusters_ < total_);
     k.shared_out(total_, clusters_, tickets, config_.own_stages, work);
   }
   program.kernels.push_back({.name = std::move(name),
