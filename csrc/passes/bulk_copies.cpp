@@ -61,13 +61,13 @@ std::optional<BulkPlan> plan_bulk_copy(const Copy& copy, int sharers) {
   const std::optional<int> inner = contiguous_dim(global.buffer, global_dims);
   if (!inner || extents.size() > 2 || !has_tensor_map(global, *inner, stores)) return std::nullopt;
 
-  // The region must be whole slabs: rows along the global buffer's contiguous dimension, one after another.
+  // The region must be whole rows of slabs, which run along the global buffer's contiguous dimension.
   const size_t along = *inner == global_dims[0] ? 0 : 1;
   const size_t down = 1 - along;
   const Layout& layout = *shared.buffer->layout;
   const std::vector<Digit> digits = layout.digits(Axis::Offset);
   for (size_t i = 0; i < extents.size(); ++i) {
-    const int64_t slab = i == along ? digits[0].extent : layout.shape()[shared_dims[i]];
+    const int64_t slab = i == along ? digits[0].extent : 1;
     const bool whole = extents[i] % slab == 0 && (extents[i] == layout.shape()[shared_dims[i]] ||
                                                   is_multiple(shared.origin[shared_dims[i]], slab));
     if (!whole || digits[i == along ? 0 : 1].dim != shared_dims[i]) return std::nullopt;
@@ -92,7 +92,12 @@ std::optional<BulkPlan> plan_bulk_copy(const Copy& copy, int sharers) {
     plan.map.dims.push_back(global_dims[down]);
     plan.map.box.push_back(rows);
   }
-  const bool aligned = swizzled ? rows % kRowsPerSwizzle == 0 : rows * row_bytes % kSharedAlignment == 0;
+  const auto is_aligned = [&](const Expr& count) {
+    return swizzled ? is_multiple(count, kRowsPerSwizzle) : is_multiple(count * row_bytes, kSharedAlignment);
+  };
+  // Every box starts a whole number of patterns into its slab.
+  const bool aligned = is_aligned(rows) && (extents.size() < 2 || (is_aligned(shared.origin[shared_dims[down]]) &&
+                                                                   is_aligned(layout.shape()[shared_dims[down]])));
   if (!aligned || plan.box_count() % sharers != 0) return std::nullopt;
   for (int dim = global.buffer->rank(); dim-- > 0;) {
     if (global.extents[dim] != 1) continue;

@@ -11,6 +11,7 @@
 #include "passes/parallel_loops.h"
 #include "passes/passes.h"
 #include "passes/products.h"
+#include "passes/tile_fills.h"
 
 namespace tile {
 namespace {
@@ -26,15 +27,6 @@ struct Touch {
     return buffer == other.buffer && writes == other.writes && commutes == other.commutes && owner == other.owner;
   }
 };
-
-bool are_apart(const Region& a, const Region& b) {
-  for (size_t dim = 0; dim < a.origin.size(); ++dim) {
-    if (a.origin[dim]->is_data || b.origin[dim]->is_data) continue;
-    const Bounds gap = (b.origin[dim] - a.origin[dim])->bounds;
-    if (gap.min >= a.extents[dim] || gap.max <= -b.extents[dim]) return true;
-  }
-  return false;
-}
 
 bool conflict(const Touch& a, const Touch& b) {
   if (!a.writes && !b.writes) return false;
@@ -215,11 +207,6 @@ class Synchronizer {
       touched.push_back({access.buffer, access.writes, std::nullopt, sums && access.buffer == store->buffer});
       if (access.region != nullptr) touched.back().region = *access.region;
     }
-  }
-
-  static bool is_prefetch(const Stmt& stmt) {
-    const auto* copy = stmt.as<Copy>();
-    return copy != nullptr && copy->mode == CopyMode::Async;
   }
 
   Block guards(const Stmt& stmt, const std::vector<Touch>& touched, const State& state) const {

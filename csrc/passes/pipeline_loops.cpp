@@ -2,12 +2,14 @@
 // that iteration i - 1 has just left. Without asynchronous copies the same schedule still needs only one barrier a
 // step.
 #include <algorithm>
+#include <set>
 
 #include "ir/walk.h"
 #include "passes/passes.h"
 #include "passes/products.h"
 #include "passes/rings.h"
 #include "passes/stages.h"
+#include "passes/tile_fills.h"
 
 namespace tile {
 namespace {
@@ -47,17 +49,23 @@ class LoopPipeliner {
   // Sorts the body into what runs ahead and what stays. Both get the variables that can be known ahead.
   void separate(const For& loop) {
     const Dependence unpredictable = not_predictable(loop.body, kernel_body_);
+    std::set<size_t> fills;
     for (size_t position = 0; position < loop.body.size(); ++position) {
       const Stmt& stmt = loop.body[position];
-      const bool predictable = !unpredictable.of(stmt);
-      if (predictable && can_run_ahead(loop.body, position)) {
-        ahead_.push_back(stmt);
-        Copy& copy = *ahead_.back().as<Copy>();
-        copy.mode = CopyMode::Async;
-        staged_[copy.destination.buffer] = with_stages(copy.destination.buffer, loop.stages);
+      const Store* gather = gathering_store(stmt);
+      const std::vector<size_t> parts = gather != nullptr ? std::vector{position} : filling_copies(loop.body, position);
+      if (!parts.empty()) {
+        const Buffer& tile = gather != nullptr ? gather->buffer : stmt.as<Copy>()->destination.buffer;
+        if (can_run_ahead(loop.body, parts, tile, unpredictable)) {
+          fills.insert(parts.begin(), parts.end());
+          staged_[tile] = with_stages(tile, loop.stages);
+        }
+      }
+      if (fills.contains(position)) {
+        defer(ahead_.emplace_back(stmt));
         continue;
       }
-      if (predictable && stmt.as<Let>() != nullptr) ahead_.push_back(stmt);
+      if (stmt.as<Let>() != nullptr && !unpredictable.of(stmt)) ahead_.push_back(stmt);
       rest_.push_back(stmt);
     }
     walk(rest_, [&](Stmt& stmt) {
@@ -66,21 +74,28 @@ class LoopPipeliner {
     });
   }
 
-  // The copy must be the only writer of a buffer that is used nowhere but in the rest of its own iteration.
-  bool can_run_ahead(const Block& body, size_t position) const {
-    const auto* copy = body[position].as<Copy>();
-    if (copy == nullptr || copy->mode != CopyMode::Blocking) return false;
-    const Buffer& buffer = copy->destination.buffer;
-    const bool stays_aligned = buffer->scope == Scope::Shared && buffer->bytes() % target_.vector_bytes == 0;
-    if (!stays_aligned || copy->source.buffer->scope != Scope::Global || !copy->destination.is_whole() ||
-        writes(kernel_body_, copy->source.buffer)) {
-      return false;
+  static void defer(Stmt& fill) {
+    if (auto* copy = fill.as<Copy>()) {
+      copy->mode = CopyMode::Async;
+    } else {
+      fill.as<Parallel>()->body.back().as<Store>()->may_defer = true;
     }
-    const Block later(body.begin() + static_cast<ptrdiff_t>(position) + 1, body.end());
-    const auto uses_in = [&](const Block& block) {
-      return std::ranges::count(accesses(block), buffer, &Access::buffer);
-    };
-    return !writes(later, buffer) && uses_in(later) + 1 == uses_in(kernel_body_) && !leaves_product_running(later);
+  }
+
+  // The parts must be the only writers of a tile that is used nowhere but in the rest of their own iteration.
+  bool can_run_ahead(const Block& body, const std::vector<size_t>& parts, const Buffer& tile,
+                     const Dependence& unpredictable) const {
+    bool possible = tile->bytes() % target_.vector_bytes == 0;
+    for (const size_t part : parts) {
+      walk(body[part], [&](const Stmt& stmt) { possible &= !unpredictable.of(stmt); });
+      for (const Access& access : accesses(body[part])) {
+        possible &= access.writes || access.buffer->scope == Scope::Local || !writes(kernel_body_, access.buffer);
+      }
+    }
+    const Block later(body.begin() + static_cast<ptrdiff_t>(parts.back()) + 1, body.end());
+    const auto uses_in = [&](const Block& block) { return std::ranges::count(accesses(block), tile, &Access::buffer); };
+    return possible && !writes(later, tile) && uses_in(later) + std::ssize(parts) == uses_in(kernel_body_) &&
+           !leaves_product_running(later);
   }
 
   static bool leaves_product_running(const Block& block) {

@@ -5,6 +5,7 @@
 
 #include "ir/walk.h"
 #include "passes/bulk_copies.h"
+#include "passes/tile_fills.h"
 
 namespace tile {
 namespace {
@@ -83,15 +84,17 @@ class Finder {
   }
 
   void consider(const Block& block, size_t position, Context context) {
-    const Copy& copy = *block[position].as<Copy>();
-    const Buffer& buffer = copy.destination.buffer;
-    if (buffer->scope != Scope::Shared || !copy.destination.is_whole() || copy.mode != CopyMode::Blocking ||
-        !plan_bulk_copy(copy) || writes(kernel_.body, copy.source.buffer)) {
-      return;
+    const Buffer& buffer = block[position].as<Copy>()->destination.buffer;
+    Turn turn{&block, filling_copies(block, position)};
+    if (turn.copies.empty()) return;
+    bool may_multicast = kernel_.cluster > 1 && !context.by_block;
+    for (const size_t part : turn.copies) {
+      const Copy& copy = *block[part].as<Copy>();
+      if (unpredictable_.of(block[part]) || !plan_bulk_copy(copy) || writes(kernel_.body, copy.source.buffer)) return;
+      may_multicast = may_multicast && !by_block_.of(block[part]) && plan_bulk_copy(copy, kernel_.cluster);
     }
-    Turn turn{&block, {position}};
-    size_t covered = 1;
-    size_t end = position + 1;
+    size_t covered = turn.copies.size();
+    size_t end = turn.copies.back() + 1;
     for (; end < block.size(); ++end) {
       const std::vector<Access> touched = accesses(block[end]);
       if (std::ranges::any_of(touched, [&](const Access& a) { return a.buffer == buffer && a.writes; })) break;
@@ -109,8 +112,7 @@ class Finder {
     auto candidate = std::ranges::find(candidates_, buffer, key);
     if (candidate == candidates_.end()) candidate = candidates_.insert(candidate, {{{buffer}, {true}}});
     Ring& ring = candidate->ring;
-    ring.multicast[0] = ring.multicast[0] && kernel_.cluster > 1 && !context.by_block &&
-                        !by_block_.of(block[position]) && plan_bulk_copy(copy, kernel_.cluster);
+    ring.multicast[0] = ring.multicast[0] && may_multicast;
     ring.turns.push_back(std::move(turn));
     ring.stages = std::max(ring.stages, context.stages);
     candidate->accesses += covered;
@@ -134,7 +136,7 @@ class Finder {
     }
     twin->buffers.push_back(single.buffers[0]);
     twin->multicast.push_back(single.multicast[0]);
-    twin->turns[0].copies.push_back(single.turns[0].copies[0]);
+    std::ranges::copy(single.turns[0].copies, std::back_inserter(twin->turns[0].copies));
   }
 
   const Kernel& kernel_;

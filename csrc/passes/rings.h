@@ -12,7 +12,7 @@ namespace tile {
 // The life of one version of a ring's buffers, as positions in one block.
 struct Turn {
   const Block* block = nullptr;
-  std::vector<size_t> copies;  // one for each buffer
+  std::vector<size_t> copies;  // one or more for each buffer
   size_t first_use = 0;
   size_t last_use = 0;  // for an asynchronous product, the wait that covers it
 };

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "passes/parallel_loops.h"
+#include "passes/tile_fills.h"
 
 namespace tile {
 namespace {
@@ -98,8 +99,7 @@ class Survey {
 
 // Whether nothing in the buffer carries over from one execution of its users to the next.
 bool starts_afresh(const Usage& usage, const Survey& survey) {
-  const auto* copy = usage.first_user->as<Copy>();
-  const bool is_pipeline_ring = copy != nullptr && copy->mode == CopyMode::Async;
+  const bool is_pipeline_ring = is_prefetch(*usage.first_user);
   const bool dominates = survey.blocks.at(usage.first_block).holds(usage.used);
   return !usage.prefetched && !usage.buffer->by_wave &&
          (is_pipeline_ring || (dominates && overwrites(*usage.first_user, usage.buffer)));

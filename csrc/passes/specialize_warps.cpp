@@ -182,8 +182,10 @@ class Specializer {
     for (const Buffer& buffer : channel.ring.buffers) bytes += buffer->bytes();
     const Expr stage = acquire(b, channel);
     b.instruction(Opcode::MbarrierExpect, {channel.full(stage), bytes});
-    for (size_t i = 0; i < turn.copies.size(); ++i) {
-      Stmt stmt = (*turn.block)[turn.copies[i]];
+    for (const size_t position : turn.copies) {
+      Stmt stmt = (*turn.block)[position];
+      const std::vector<Buffer>& buffers = channel.ring.buffers;
+      const size_t i = std::ranges::find(buffers, stmt.as<Copy>()->destination.buffer) - buffers.begin();
       replace_buffers(stmt, channel.staged, {stage});
       Copy& copy = *stmt.as<Copy>();
       copy.mode = CopyMode::Bulk;

@@ -411,6 +411,47 @@ TEST(Pipelines, UseAsynchronousCopiesOnlyWhereTheChipHasThem) {
   EXPECT_THAT(lowered(kProduct, "gfx942").all(Opcode::CopyAsync), IsEmpty());
 }
 
+const std::string kWholeCopy = "    copy w[k * 32 +: 32, 0 +: 32] -> b\n";
+
+// Fills b with eight rows at a time, which start at these rows of it.
+Source in_parts(const Shape& rows) {
+  std::string copies;
+  for (const int64_t row : rows) {
+    copies += format("copy w[table[k] * 8 + {} +: 8, 0 +: 32] -> b[{} +: 8, 0 +: 32]\n", 3 * row, row);
+  }
+  return kProduct.with(kWholeCopy, copies);
+}
+
+TEST(Pipelines, FillATileFromSeveralCopies) {
+  const Source source = in_parts({8, 0, 24, 16});
+  expect_right(source, {8});
+  for (const std::string_view chip : kGpus) EXPECT_THAT(stages_of(source, chip), Each(3));
+  const std::vector<Copy> copies = After("specialize-warps", source, "sm_90a").all<Copy>();
+  EXPECT_EQ(std::ranges::count(copies, CopyMode::Bulk, &Copy::mode), 5);
+}
+
+TEST(Pipelines, LeaveCopiesInPlaceUnlessTheyReplaceAllOfTheTile) {
+  for (const Shape& rows : {Shape{0, 8, 24}, Shape{0, 8, 12, 24}}) {
+    const Source source = in_parts(rows).with("  for k", "  copy w[0 +: 32, 0 +: 32] -> b\n  for k");
+    expect_right(source, {5});
+    for (const std::string_view chip : kGpus) EXPECT_THAT(stages_of(in_parts(rows), chip), ElementsAre(3, 1));
+  }
+}
+
+TEST(Pipelines, RunGathersAhead) {
+  const Source source =
+      kProduct.with(kWholeCopy, "parallel (i, j) over [32, 32] { b[i, j] = w[table[(k + i) % 8] * 9 + i, j] }\n");
+  expect_right(source, {8});
+  for (const std::string_view chip : kGpus) EXPECT_THAT(stages_of(source, chip), Each(3));
+  EXPECT_THAT(lowered(source, "sm_80").loads("w"), IsEmpty());
+
+  const Source steered = source.with("  for k", "  kept[0] = 0\n  for k")
+                             .with("* 9 + i", "* kept[0] + i")
+                             .with("-> sums\n", "-> sums\n    kept[0] = k\n");
+  expect_right(steered, {5});
+  for (const std::string_view chip : kGpus) EXPECT_THAT(stages_of(steered, chip), ElementsAre(3, 1));
+}
+
 TEST(SpecializeWarps, AddsAProducerThatOwnsEveryLoad) {
   const After after("specialize-warps", kProduct, "sm_90a");
   EXPECT_EQ(after.kernel.threads, 256);
