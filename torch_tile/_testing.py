@@ -67,13 +67,15 @@ def plan_attention(call: Callable[[], object], chip: str) -> list[str]:
     plans = {
         torch.ops.tile._attention_forward.default: _hooks.plan_attention_forward,
         torch.ops.tile._attention_backward.default: _hooks.plan_attention_backward,
+        torch.ops.tile.paged_attention.default: _hooks.plan_paged_attention,
+        torch.ops.tile.mla_decode.default: _hooks.plan_mla_decode,
     }
     programs = []
 
     class Planner(TorchDispatchMode):
         def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if op in plans:
-                programs.append(plans[op](*args, chip))
+                programs.append(plans[op](*args, **(kwargs or {}), chip=chip))
             return op(*args, **(kwargs or {}))
 
     with Planner():  # type: ignore[no-untyped-call]

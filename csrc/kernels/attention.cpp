@@ -16,6 +16,10 @@ AttentionProgram build_attention(const AttentionProblem& problem, const Target& 
   using enum AttentionProblem::Role;
   AttentionProgram result;
   AttentionBuilder attention(problem, target, result);
+  if (problem.has(kPageTable)) {
+    add_paged_attention(attention);
+    return result;
+  }
   const AttentionTensors tensors = {attention.rows(kQ),   attention.rows(kK),   attention.rows(kV),
                                     attention.rows(kOut), attention.rows(kLse), attention.rows(kLseRemainder)};
   const AttentionGradients gradients = {attention.rows(kGradQ), attention.rows(kGradK), attention.rows(kGradV),

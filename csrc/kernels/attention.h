@@ -41,6 +41,8 @@ struct AttentionProblem {
     kGradK,
     kGradV,
     kGradOut,
+    kNewK,  // optional, for a paged cache: as many rows as there are queries, to append to it
+    kNewV,
 
     // The rest are optional.
     kLse,  // f32 [batch, head, query], adjacent along queries, as are the next two
@@ -55,11 +57,19 @@ struct AttentionProblem {
     // The tensors above then have one batch.
     kQueryOffsets,
     kKeyOffsets,
+    // For a paged cache, which has no backward pass. kK and kV are then indexed by page in place of batch, and
+    // without kV the values are the first columns of the keys.
+    kPageTable,  // [batch, page of the sequence]
+    kLengths,    // [batch], before anything is appended
+    kKeyScale,   // optional, [key head]: what the cache's elements are to be multiplied by
+    kValueScale,
     kRoles,
   };
 
   AttentionSizes sizes;
   int64_t all_keys = 1;  // counts only for packed sequences
+  int64_t pages = 1;     // these two, only for a paged cache
+  int64_t page_size = 1;
   AttentionOptions options;
   bool deterministic = false;
   std::array<std::optional<AttentionOperand>, kRoles> operands;

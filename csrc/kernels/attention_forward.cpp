@@ -1,4 +1,5 @@
 // A block owns some queries of one head, and streams past the keys that they may see.
+#include "kernels/attention_decode.h"
 #include "kernels/attention_kernels.h"
 #include "kernels/attention_rows.h"
 #include "kernels/attention_schedule.h"
@@ -8,6 +9,9 @@ namespace tile {
 
 void add_attention_forward(Program& program, Arguments& arguments, const AttentionSizes& sizes,
                            const AttentionTensors& tensors, const AttentionHooks& hooks, const Target& target) {
+  if (sizes.queries <= kMostDecodedQueries) {
+    return add_attention_decode(program, arguments, sizes, tensors, hooks, target);
+  }
   const AttentionConfig config = choose_forward_config(sizes, hooks, target);
   const int64_t cluster_queries = int64_t{config.tile_queries} * config.cluster;
   const VisitPlan plan(program, arguments, sizes, hooks, Streamed::Keys, cluster_queries, config.tile_keys);
@@ -21,16 +25,11 @@ void add_attention_forward(Program& program, Arguments& arguments, const Attenti
     const Expr key_head = group.divide(k, work.head).first;
     const Expr first = first_row(k, work.tile * config.cluster + cluster_rank(config.cluster), config.tile_queries);
     const HeadRows own(sequence.queries, work.head, first);
-    const auto tiles_of = [&](const Buffer& tensor) {
-      return [&](Builder& b, const Expr& first_key, const Buffer& tile) {
-        HeadRows(sequence.keys, key_head, first_key).copy(b, tensor, tile);
-      };
-    };
     QueryTile tile = {
         .visits = plan.of(k, sequence, work.head, work.tile),
         .load_queries = [&](Builder& b, const Buffer& queries) { own.copy(b, tensors.q, queries); },
-        .load_keys = tiles_of(tensors.k),
-        .load_values = tiles_of(tensors.v),
+        .load_keys = tiles_of(tensors.k, sequence.keys, key_head),
+        .load_values = tiles_of(tensors.v, sequence.keys, key_head),
         .index = [&](const Expr& row, const Expr& key) { return ScoreIndex{sequence, work.head, first + row, key}; },
         .store = [&](Builder& b, const Expr& row, const Expr& column,
                      const Expr& value) { b.store(tensors.out, own.at(row, column), value); }};

@@ -11,13 +11,14 @@ namespace {
 using enum AttentionProblem::Role;
 
 constexpr std::array<const char*, kRoles> kNames = {
-    "q",         "k",        "v",     "out",      "grad_q",        "grad_k",
-    "grad_v",    "grad_out", "lse",   "grad_lse", "lse_remainder", "mask",
-    "grad_mask", "slopes",   "sinks", "seed",     "query_offsets", "key_offsets"};
+    "q",         "k",         "v",          "out",  "grad_q",        "grad_k",        "grad_v",
+    "grad_out",  "new_k",     "new_v",      "lse",  "grad_lse",      "lse_remainder", "mask",
+    "grad_mask", "slopes",    "sinks",      "seed", "query_offsets", "key_offsets",   "page_table",
+    "lengths",   "key_scale", "value_scale"};
 
 bool is_of_keys(AttentionProblem::Role role) { return role == kK || role == kV || role == kGradK || role == kGradV; }
 bool is_of_values(AttentionProblem::Role role) {
-  return role == kV || role == kOut || role == kGradV || role == kGradOut;
+  return role == kV || role == kOut || role == kGradV || role == kGradOut || role == kNewV;
 }
 
 }  // namespace
@@ -50,7 +51,7 @@ AttentionBuilder::AttentionBuilder(const AttentionProblem& problem, const Target
 
 // Packed rows are seen through a window as long as the longest sequence, which `outer` slides until it ends where a
 // sequence does. The rows after that then lie outside the tensor.
-Buffer AttentionBuilder::rows(Role role) {
+Buffer AttentionBuilder::rows(Role role, const Exprs& extents) {
   if (!problem.operands[role]) return nullptr;
   const AttentionOperand& operand = *problem.operands[role];
   const bool is_lse = role >= kLse;
@@ -67,6 +68,7 @@ Buffer AttentionBuilder::rows(Role role) {
   BufferNode buffer = {.shape = {is_packed() ? side.all + 1 : batch, side.heads, side.longest},
                        .strides = {is_packed() ? row_stride : stride(0), stride(1), row_stride},
                        .alignment = is_lse ? target.element_alignment(operand.scalar) : 16};
+  if (!extents.empty()) buffer.shape = extents;
   if (!is_lse) {
     buffer.shape.emplace_back(width);
     buffer.strides.push_back(adjacent);

@@ -33,8 +33,9 @@ class AttentionBuilder {
 
   bool is_packed() const { return problem.has(AttentionProblem::kQueryOffsets); }
   bool is_backward() const { return problem.has(AttentionProblem::kGradQ); }
-  // One of kQ to kLseRemainder, as AttentionTensors holds it. Null if the problem lacks it.
-  Buffer rows(Role role);
+  // One of kQ to kLseRemainder, as AttentionTensors holds it. Null if the problem lacks it. `extents`, if given,
+  // replace the sizes of its batch, heads and rows.
+  Buffer rows(Role role, const Exprs& extents = {});
   // Any other operand. Elements along its last dimension are read `lanes` at a time.
   BroadcastTensor broadcast(Role role, const Exprs& sizes, int64_t lanes = 1);
   // Once the kernels are added, lets the copy engine load their tiles of packed rows.
@@ -63,5 +64,8 @@ Sequence locate_packed(Builder& b, const AttentionSide& queries, const Attention
 // Reports bad offsets, and clears the rows of results that belong to no sequence.
 Kernel check_packing(const AttentionBuilder& attention, const std::vector<Buffer>& query_results,
                      const std::vector<Buffer>& key_results);
+
+// The whole forward pass over a paged cache.
+void add_paged_attention(AttentionBuilder& attention);
 
 }  // namespace tile

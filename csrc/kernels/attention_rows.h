@@ -20,4 +20,10 @@ struct HeadRows {
   }
 };
 
+// Fills a tile with one head's rows, from the one that it is told.
+inline auto tiles_of(const Buffer& tensor, const SequenceRows& sequence, const Expr& head) {
+  return
+      [=](Builder& k, const Expr& first, const Buffer& tile) { HeadRows(sequence, head, first).copy(k, tensor, tile); };
+}
+
 }  // namespace tile

@@ -63,12 +63,16 @@ Visits visits_in_band(Builder& k, const Band& band, const Sequence& sequence, St
   return {k.let("steps", maximum(ceil_div(end, streamed_rows) - first_tile, 0)), at};
 }
 
-VisitPlan::VisitPlan(Program& program, Arguments& arguments, const AttentionSizes& sizes, const AttentionHooks& hooks,
-                     Streamed streamed, int64_t own_rows, int64_t streamed_rows)
-    : hooks_(hooks), streamed_(streamed), own_rows_(own_rows), streamed_rows_(streamed_rows) {
+void check_lengths(const AttentionSizes& sizes) {
   if (const int64_t longest = std::max(sizes.queries, sizes.keys); longest > kLongestSequence) {
     fail("a sequence has {} tokens, but the most that attention takes is {}", longest, kLongestSequence);
   }
+}
+
+VisitPlan::VisitPlan(Program& program, Arguments& arguments, const AttentionSizes& sizes, const AttentionHooks& hooks,
+                     Streamed streamed, int64_t own_rows, int64_t streamed_rows)
+    : hooks_(hooks), streamed_(streamed), own_rows_(own_rows), streamed_rows_(streamed_rows) {
+  check_lengths(sizes);
   if (!hooks.mask_mod.sees) return;
   const bool keys_stream = streamed == Streamed::Keys;
   const Shape counts = {hooks.mask_mod.by_batch ? sizes.batch : 1, hooks.mask_mod.by_head ? sizes.heads : 1,

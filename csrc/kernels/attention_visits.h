@@ -35,6 +35,9 @@ enum class Streamed : uint8_t { Keys, Queries };
 Visits visits_in_band(Builder& k, const Band& band, const Sequence& sequence, Streamed streamed, const Expr& own_first,
                       const Expr& own_rows, int64_t streamed_rows);
 
+// Throws an Error if a sequence is longer than kLongestSequence.
+void check_lengths(const AttentionSizes& sizes);
+
 // With a mask, this adds kernels that list the tiles which it does not hide.
 class VisitPlan {
  public:

@@ -7,6 +7,7 @@
 #include <ATen/core/stack.h>
 
 #include <array>
+#include <cmath>
 #include <optional>
 
 #include "kernels/attention.h"
@@ -40,6 +41,7 @@ struct AttentionCall {
   static auto tensors_of(Call& c) {
     return std::array{&c.q, &c.k, &c.v, &c.mask, &c.slopes, &c.sinks, &c.seed, &c.query_offsets, &c.key_offsets};
   }
+  double scale_for(int64_t width) const { return scale.value_or(1 / std::sqrt(std::max<int64_t>(width, 1))); }
   bool has_additive_mask() const { return mask.defined() && mask.is_floating_point(); }
 };
 

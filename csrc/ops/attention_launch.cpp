@@ -141,15 +141,6 @@ Stack backward(c10::ArrayRef<IValue> arguments, const FinishPass* finish) {
   return {gradients[0], gradients[1], gradients[2], gradients[3]};
 }
 
-template <auto kPass>
-void define(torch::Library& library, const char* name, const std::string& parameters, const char* returns) {
-  using torch::CppFunction;
-  library.def(c10::str(name, "(", parameters, ") -> ", returns).c_str(), {at::Tag::pt2_compliant_tag});
-  library.impl(name, c10::kCPU, CppFunction::makeFromBoxedFunction<&run_pass<kPass, false>>());
-  library.impl(name, c10::kCUDA, CppFunction::makeFromBoxedFunction<&run_pass<kPass, false>>());
-  library.impl(name, c10::kMeta, CppFunction::makeFromBoxedFunction<&run_pass<kPass, true>>());
-}
-
 }  // namespace
 
 AttentionCall AttentionCall::from(c10::ArrayRef<IValue> arguments) {
@@ -190,8 +181,9 @@ std::array<Tensor, 4> attention_backward(const AttentionCall& call, const Attent
 }
 
 TORCH_LIBRARY_FRAGMENT(tile, library) {
-  define<forward>(library, "_attention_forward", kCallSchema, "(Tensor, Tensor, Tensor)");
-  define<backward>(library, "_attention_backward", kBackwardSchema, "(Tensor, Tensor, Tensor, Tensor)");
+  define_pass<forward>(library, "_attention_forward", "(" + kCallSchema + ") -> (Tensor, Tensor, Tensor)");
+  define_pass<backward>(library, "_attention_backward",
+                        "(" + kBackwardSchema + ") -> (Tensor, Tensor, Tensor, Tensor)");
 }
 
 TORCH_LIBRARY_FRAGMENT(_tile_testing, library) {

@@ -3,7 +3,6 @@
 #include <ATen/EmptyTensor.h>
 #include <c10/util/hash.h>
 
-#include <cmath>
 #include <unordered_map>
 
 #include "ir/text.h"
@@ -55,7 +54,8 @@ const BoundAttention& launch_for(const AttentionProblem& problem, Device& device
   if (const auto found = launches.find(key); found != launches.end()) return found->second;
 
   const AttentionSizes& sizes = problem.sizes;
-  TORCH_CHECK(sizes.heads % sizes.key_heads == 0 && std::max(sizes.width, sizes.value_width) <= kWidestHead,
+  TORCH_CHECK(sizes.heads % sizes.key_heads == 0 && sizes.value_width <= kWidestHead &&
+                  (sizes.width <= kWidestHead || !problem.has(kV)),
               "tile::attention: k's heads must divide q's, and have a size of at most ", kWidestHead, ".");
   TORCH_CHECK(std::max(sizes.all_queries, problem.all_keys) <= Arguments::kLargestSize, "tile::attention: there are ",
               sizes.all_queries, " queries and ", problem.all_keys, " keys for each head, but neither may exceed ",
@@ -108,7 +108,7 @@ AttentionPass::AttentionPass(const AttentionCall& call) : place_(call.q.device()
   problem_.sizes.value_width = padded_width(call.v);
   problem_.all_keys = k[2];
   problem_.options = call.options;
-  problem_.options.scale = call.scale.value_or(1 / std::sqrt(static_cast<double>(std::max<int64_t>(q[3], 1))));
+  problem_.options.scale = call.scale_for(q[3]);
   read_rows(kQ, call.q);
   read_rows(kK, call.k);
   read_rows(kV, call.v);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
 
 #include "ops/attention.h"
 #include "support/function_ref.h"
@@ -71,6 +72,16 @@ void plan_pass(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   kPass(torch::jit::last(*stack, count), &finish);
   torch::jit::drop(*stack, count);
   stack->emplace_back(std::move(text));
+}
+
+// Defines an operator with real and fake kernels. `signature` is its schema without the name.
+template <auto kPass>
+void define_pass(torch::Library& library, const char* name, const std::string& signature) {
+  using torch::CppFunction;
+  library.def((name + signature).c_str(), {at::Tag::pt2_compliant_tag});
+  library.impl(name, c10::kCPU, CppFunction::makeFromBoxedFunction<&run_pass<kPass, false>>());
+  library.impl(name, c10::kCUDA, CppFunction::makeFromBoxedFunction<&run_pass<kPass, false>>());
+  library.impl(name, c10::kMeta, CppFunction::makeFromBoxedFunction<&run_pass<kPass, true>>());
 }
 
 }  // namespace tile

@@ -127,7 +127,7 @@ class Finder {
       if (ring.turns.size() != 1 || single.turns.size() != 1 || a.block != b.block) return false;
       // A small buffer is not worth barriers of its own.
       const bool rides_along = kSmallShare * single.buffers[0]->bytes() <= ring.buffers[0]->bytes() &&
-                               b.copies[0] < a.first_use && b.last_use <= a.last_use && a.first_use <= b.first_use;
+                               b.copies.back() < a.first_use && b.last_use <= a.last_use && a.first_use <= b.first_use;
       return rides_along || (a.first_use == b.first_use && a.last_use == b.last_use);
     });
     if (twin == rings.end()) {

@@ -1,0 +1,77 @@
+#include <algorithm>
+#include <bit>
+#include <cstdio>
+#include <cstdlib>
+
+#include "kernels/attention_decode.h"
+
+namespace tile {
+namespace {
+
+constexpr int kMatrixRows = 16;
+constexpr int kMostRows = 64;
+
+int rows_of(const AttentionSizes& sizes) {
+  return static_cast<int>(std::min<int64_t>(sizes.heads / sizes.key_heads * sizes.queries, kMostRows));
+}
+
+DecodeConfig on_host(const AttentionSizes& sizes, const Target& target) {
+  DecodeConfig config;
+  config.tile_queries = static_cast<int>(std::bit_ceil<unsigned>(rows_of(sizes)));
+  config.tile_width = static_cast<int>(sizes.width);
+  config.tile_value_width = static_cast<int>(sizes.value_width);
+  config.blocks = target.units;
+  config.fewest_keys = 512;
+  return config;
+}
+
+// The stages of keys and values that fit beside the rest of a block's shared memory.
+int stages_that_fit(const DecodeConfig& config, Scalar scalar, const KeyStorage& storage, const Target& target) {
+  constexpr int64_t kForBarriersAndRowSums = 3072;
+  const int64_t step =
+      int64_t{config.tile_keys} * (config.tile_width + (storage.has_values ? config.tile_value_width : 0));
+  const int64_t converted = storage.scalar == scalar ? 0 : step;
+  const int64_t others = int64_t{config.tile_queries} * (config.tile_width + config.tile_keys) + converted;
+  const int64_t room =
+      target.shared_budget(config.blocks_per_unit) - others * byte_size(scalar) - kForBarriersAndRowSums;
+  return static_cast<int>(room / (step * byte_size(storage.scalar)));
+}
+
+DecodeConfig on_gpu(const AttentionSizes& sizes, const KeyStorage& storage, const Target& target) {
+  constexpr int kMostStages = 4;
+  const int64_t granule = std::max(sizes.width, sizes.value_width) > 128 ? 64 : 32;
+  DecodeConfig config;
+  config.tile_queries = rows_of(sizes) <= kMatrixRows ? kMatrixRows : kMostRows;
+  const bool is_wide = sizes.value_width > 256;
+  config.threads = (is_wide ? 8 : 4) * target.wave_size;
+  config.tile_value_width = static_cast<int>(round_up(sizes.value_width, is_wide ? 128 : granule));
+  config.tile_width = static_cast<int>(round_up(sizes.width, granule));
+  if (!storage.has_values) config.tile_width = std::max(config.tile_width, config.tile_value_width);
+
+  // Two blocks hide each other's latency, if each can keep two tiles on their way.
+  const auto stages = [&] { return stages_that_fit(config, sizes.scalar, storage, target); };
+  config.blocks_per_unit = 2;
+  if (is_wide || stages() < (config.tile_queries == kMostRows ? 2 : 3)) config.blocks_per_unit = 1;
+  while (stages() < 2) {
+    const bool keys_can_shrink = config.tile_keys > kMatrixRows || config.tile_keys >= config.tile_queries;
+    (keys_can_shrink ? config.tile_keys : config.tile_queries) /= 2;
+  }
+  config.stages = std::min(stages(), kMostStages);
+  config.blocks = int64_t{target.units} * config.blocks_per_unit;
+  config.fewest_keys = 128;
+  if (const char* text = std::getenv("TILE_DECODE")) {  // TUNING
+    int blocks = 0;
+    std::sscanf(text, "%d %d %d %d %d %d %d %d", &config.tile_queries, &config.tile_keys, &config.threads,
+                &config.stages, &config.blocks_per_unit, &blocks, &config.merge_threads, &config.variant);
+    config.blocks = blocks;
+  }
+  return config;
+}
+
+}  // namespace
+
+DecodeConfig choose_decode_config(const AttentionSizes& sizes, const KeyStorage& storage, const Target& target) {
+  return target.is_sequential() ? on_host(sizes, target) : on_gpu(sizes, storage, target);
+}
+
+}  // namespace tile
