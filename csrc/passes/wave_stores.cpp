@@ -61,8 +61,11 @@ void store_by_wave(Builder& b, Kernel& kernel, const std::vector<Copy>& copies, 
   b.when(elected(), [&] {
     for (const Copy& copy : copies) {
       const BulkPlan plan = *plan_by_wave(copy, layout, team.wave_size);
-      for (int64_t i = 0; i < layout.size(Axis::Register); ++i) {
-        const Shape at = layout.coordinates(Axis::Register, i);
+      // A box may start at any lane's element.
+      for (int64_t i = 0; i < layout.size(Axis::Register) * team.wave_size; ++i) {
+        const Shape in_lane = layout.coordinates(Axis::Register, i / team.wave_size);
+        const Shape of_lane = layout.coordinates(Axis::Thread, i % team.wave_size);
+        const Shape at = {in_lane[0] + of_lane[0], in_lane[1] + of_lane[1]};
         if (at[0] % plan.box[0] != 0 || at[1] % plan.box[1] != 0) continue;
         const Exprs position = {own[0] + at[0], own[1] + at[1]};
         const Exprs coordinates = copy.destination.indices(position);
