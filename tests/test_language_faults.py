@@ -1,13 +1,142 @@
 """Kinds of kernel that tile compilers are known to refuse, hang on or get wrong. Every element is compared."""
 
+import itertools
+import os
+import random
+
 import pytest
 import torch
 from language_checks import assert_equal, integers, run
 
+import torch_tile
 import torch_tile.language as T
+from torch_tile import _C, _testing
 
 
-@pytest.mark.parametrize(("width", "threads"), [(1, 64), (96, 128), (100, 64), (229, 256), (576, 128), (4097, 256)])
+def sweep(cases, simulated=None):
+    """The simulator runs all the cases, or about so many. Elsewhere each takes LLVM's time, so a dozen.
+
+    With TILE_TEST_EXHAUSTIVE set, every target runs them all.
+    """
+    cases = list(cases)
+    count = (simulated or len(cases)) if _C.current_simulation() else 12
+    return cases if os.environ.get("TILE_TEST_EXHAUSTIVE") else random.Random(0).sample(cases, min(count, len(cases)))
+
+
+def attention(heads, length, policies=(T.GemmWarpPolicy.FullRow,) * 2):
+    Rows = T.Tensor((heads, length, 32), "float16")
+
+    @T.prim_func
+    def forward(q: Rows, k: Rows, v: Rows, out: Rows, logsum: T.Tensor((heads, length))):
+        with T.Kernel(T.ceildiv(length, 64), heads, threads=256) as (block, head):
+            queries = T.alloc_shared((64, 32), "float16")
+            keys, values = T.alloc_shared((128, 32), "float16"), T.alloc_shared((128, 32), "float16")
+            scores, weights = T.alloc_fragment((64, 128), "float32"), T.alloc_fragment((64, 128), "float16")
+            sums, total = T.alloc_fragment((64, 32), "float32"), T.alloc_fragment((64,), "float32")
+            peak, decay = T.alloc_fragment((64,), "float32"), T.alloc_fragment((64,), "float32")
+            T.copy(q[head, block * 64, 0], queries)
+            T.clear(sums)
+            T.clear(total)
+            T.fill(peak, -T.infinity("float32"))
+            for step in T.Pipelined(T.ceildiv(length, 128), num_stages=2):
+                T.copy(k[head, step * 128, 0], keys)
+                T.gemm(queries, keys, scores, transpose_B=True, policy=policies[0], clear_accum=True)
+                for i, j in T.Parallel(64, 128):
+                    scores[i, j] = scores[i, j] / 8 if step * 128 + j < length else -T.infinity("float32")
+                T.copy(peak, decay)
+                T.reduce_max(scores, peak, clear=False)
+                for i in T.Parallel(64):
+                    decay[i] = T.exp(decay[i] - peak[i])
+                    total[i] *= decay[i]
+                for i, j in T.Parallel(64, 128):
+                    scores[i, j] = T.exp(scores[i, j] - peak[i])
+                for i, j in T.Parallel(64, 32):
+                    sums[i, j] *= decay[i]
+                T.reduce_sum(scores, total, clear=False)
+                T.copy(scores, weights)
+                T.copy(v[head, step * 128, 0], values)
+                T.gemm(weights, values, sums, policy=policies[1])
+            for i, j in T.Parallel(64, 32):
+                out[head, block * 64 + i, j] = sums[i, j] / total[i]
+            for i in T.Parallel(64):
+                logsum[head, block * 64 + i] = peak[i] + T.log(total[i])
+
+    return torch_tile.compile(forward, out_idx=[3, 4])
+
+
+def attention_gradients(heads, length):
+    Rows, Sums = T.Tensor((heads, length, 32), "float16"), T.Tensor((heads, length, 32))
+    Statistics = T.Tensor((heads, length))
+
+    @T.prim_func
+    def backward(
+        q: Rows, k: Rows, v: Rows, do: Rows, logsum: Statistics, delta: Statistics, dq: Sums, dk: Sums, dv: Sums
+    ):
+        with T.Kernel(T.ceildiv(length, 64), heads) as (block, head):
+            keys, values, queries, upstream = [T.alloc_shared((64, 32), "float16") for _ in range(4)]
+            row_logsum, row_delta = T.alloc_shared((64,), "float32"), T.alloc_shared((64,), "float32")
+            weights, slopes = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 64), "float32")
+            narrow, transposed = T.alloc_fragment((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            of_queries, of_keys, of_values = [T.alloc_fragment((64, 32), "float32") for _ in range(3)]
+            T.copy(k[head, block * 64, 0], keys)
+            T.copy(v[head, block * 64, 0], values)
+            T.clear(of_keys)
+            T.clear(of_values)
+            for step in T.Pipelined(T.ceildiv(length, 64), num_stages=2):
+                T.copy(q[head, step * 64, 0], queries)
+                T.copy(do[head, step * 64, 0], upstream)
+                # Rows of float32 whose stride may be no multiple of 16 bytes.
+                T.copy(logsum[head, step * 64], row_logsum)
+                T.copy(delta[head, step * 64], row_delta)
+                T.gemm(keys, queries, weights, transpose_B=True, clear_accum=True)
+                T.gemm(values, upstream, slopes, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(64, 64):
+                    weights[i, j] = T.exp(weights[i, j] / 8 - row_logsum[j]) if block * 64 + i < length else 0
+                    slopes[i, j] = weights[i, j] * (slopes[i, j] - row_delta[j]) / 8
+                T.copy(weights, narrow)
+                T.gemm(narrow, upstream, of_values)
+                T.copy(slopes, transposed)
+                T.gemm(transposed, queries, of_keys)
+                T.gemm(transposed, keys, of_queries, transpose_A=True, clear_accum=True)
+                T.atomic_add(dq[head, step * 64, 0], of_queries)
+            T.copy(of_keys, dk[head, block * 64, 0])
+            T.copy(of_values, dv[head, block * 64, 0])
+
+    return torch_tile.compile(backward, out_idx=[7, 8])
+
+
+def attention_in_float64(q, k, v):
+    return (q.double() @ k.double().mT / 8).softmax(-1) @ v.double()
+
+
+def assert_near(actual, expected):
+    """Weights, their slopes and outputs are rounded to float16."""
+    torch.testing.assert_close(actual.double(), expected.double(), rtol=2e-3, atol=2e-3)
+
+
+def test_attention_under_every_pair_of_warp_policies(device):
+    q, k, v = torch.randn(3, 1, 130, 32, device=device).half()
+    for policies in itertools.product(T.GemmWarpPolicy, repeat=2):
+        assert_near(attention(1, 130, policies)(q, k, v)[0], attention_in_float64(q, k, v))
+
+
+@pytest.mark.parametrize("length", [1, 63, 250, 251, 1025])
+def test_attention_forward_and_backward_at_awkward_lengths(device, length):
+    if length > 1000 and _C.current_simulation() and _C.current_simulation().chip != "sm_90a":
+        pytest.skip("slow to simulate, and only Hopper has a copy engine to get it wrong")
+    q, k, v, do = torch.randn(4, 2, length, 32, device=device).half()
+    leaves = [x.double().requires_grad_() for x in (q, k, v)]
+    expected = attention_in_float64(*leaves)
+    out, logsum = attention(2, length)(q, k, v)
+    assert_near(out, expected)
+    dq, delta = torch.zeros(q.shape, device=device), (expected.detach() * do).sum(-1).float()
+    dk, dv = attention_gradients(2, length)(q, k, v, do, logsum, delta, dq)
+    for actual, wanted in zip((dq, dk, dv), torch.autograd.grad(expected, leaves, do.double()), strict=True):
+        assert_near(actual, wanted)
+
+
+@pytest.mark.parametrize("threads", [64, 128, 256])
+@pytest.mark.parametrize("width", [1, 96, 100, 192, 229, 576, 4097])
 def test_a_norm_of_any_width(device, width, threads):
     @T.prim_func
     def rms_norm(x: T.Tensor((3, width)), y: T.Tensor((3, width))):
@@ -27,12 +156,12 @@ def test_a_norm_of_any_width(device, width, threads):
     torch.testing.assert_close(y, torch.rms_norm(x.double(), (width,), eps=1e-6).float())
 
 
-@pytest.mark.parametrize("threads", [32, 48, 96, 128])
+@pytest.mark.parametrize("threads", [32, 48, 64, 96, 128])
 def test_reductions_count_every_lane_once(device, threads):
-    for length in (1, 31, 47, 49, 97, 200):
+    for length in sweep(range(1, 201)):
 
         @T.prim_func
-        def totals(x: T.Tensor((length,), "int32"), y: T.Tensor((2,), "int32")):
+        def totals(x: T.Tensor((length,), "int32"), y: T.Tensor((3,), "int32")):
             with T.Kernel(1, threads=threads):
                 row, result = T.alloc_fragment(x.shape, "int32"), T.alloc_fragment((1,), "int32")
                 T.copy(x, row)
@@ -41,18 +170,39 @@ def test_reductions_count_every_lane_once(device, threads):
                 T.copy(result, y[0:1])
                 T.reduce_max(row, result, dim=0)
                 T.copy(result, y[1:2])
+                T.reduce_sum(row, result, dim=0)
+                T.copy(result, y[2:3])
 
-        x, y = integers(length, device=device, dtype=torch.int32), torch.empty(2, dtype=torch.int32, device=device)
+        x, y = integers(length, device=device, dtype=torch.int32), torch.empty(3, dtype=torch.int32, device=device)
         x[-1] = 77
         run(totals, x, y)
-        assert y.tolist() == [1000 + x.sum().item(), 77]
+        assert y.tolist() == [1000 + x.sum().item(), 77, x.sum().item()]
 
 
-@pytest.mark.parametrize(
-    ("n", "k", "transpose_a", "transpose_b"),
-    [(24, 24, False, False), (40, 8, False, True), (56, 136, True, False), (136, 40, True, True)],
-)
-def test_products_of_unusual_tiles(device, n, k, transpose_a, transpose_b):
+def test_initial_values_and_ties_agree_on_every_target(device):
+    @T.prim_func
+    def rounded(x: T.Tensor((3,)), y: T.Tensor((2, 3))):
+        with T.Kernel(1, threads=96):
+            seed = T.alloc_var("float32", init=202)
+            for i in T.Parallel(3):
+                y[0, i], y[1, i] = T.round(x[i]), seed
+
+    y = torch.empty(2, 3, device=device)
+    run(rounded, torch.tensor([0.5, 1.5, 2.5], device=device), y)
+    assert y.tolist() == [[0, 2, 2], [202] * 3]
+
+
+def test_products_of_unusual_tiles(device):
+    sizes = range(8, 137, 8)
+    transposes = list(itertools.product((False, True), repeat=2))
+    every_width = [(n, 8, *flags) for n in sizes for flags in transposes]
+    every_depth = [(8, k, *flags) for k in sizes for flags in transposes]
+    mixed = [(n, k, *flags) for n in sizes[1:] for k in sizes[1:] for flags in transposes]
+    for case in sweep(every_width + every_depth) + sweep(mixed, 24):
+        check_product(device, *case)
+
+
+def check_product(device, n, k, transpose_a, transpose_b):
     a_shape, b_shape = (k, 64) if transpose_a else (64, k), (n, k) if transpose_b else (k, n)
 
     @T.prim_func
@@ -71,8 +221,13 @@ def test_products_of_unusual_tiles(device, n, k, transpose_a, transpose_b):
     assert_equal(c, (a.T if transpose_a else a).float() @ (b.T if transpose_b else b).float())
 
 
-@pytest.mark.parametrize(("length", "offset", "threads"), [(1, 0, 8), (7, 1, 128), (8, 4, 8), (64, 0, 8), (70, 7, 128)])
-def test_copies_touch_nothing_around_them(device, length, offset, threads):
+@pytest.mark.parametrize("threads", [8, 128])
+def test_copies_touch_nothing_around_them(device, threads):
+    for length, offset in sweep(itertools.product(range(1, 71), range(8))):
+        check_copy(device, length, offset, threads)
+
+
+def check_copy(device, length, offset, threads):
     @T.prim_func
     def move(x: T.Tensor((80,), "float16"), y: T.Tensor((80,), "float16")):
         with T.Kernel(1, threads=threads):
@@ -88,26 +243,26 @@ def test_copies_touch_nothing_around_them(device, length, offset, threads):
 
 
 @pytest.mark.parametrize("is_dynamic", [False, True])
-def test_offsets_past_two_to_the_31(real_device, is_dynamic):
+def test_offsets_past_two_to_the_31(device, is_dynamic):
     count, width = 3072, 2**20
     rows = T.dynamic("rows") if is_dynamic else count
 
     @T.prim_func
     def last_row(x: T.Tensor((rows, width), "uint8"), index: T.Tensor((1,), "int64"), y: T.Tensor((3, 16), "uint8")):
-        with T.Kernel(rows) as block:
+        with T.Kernel(rows, threads=32) as block:
             if block == rows - 1:
                 for j in T.Parallel(16):
                     y[0, j], y[1, j], y[2, j] = x[count - 1, j], x[block, j], x[index[0], j]
 
     # Only the pages that are touched take memory.
-    x = torch.empty(count, width, dtype=torch.uint8, device=real_device)
+    x = torch.empty(count, width, dtype=torch.uint8, device=device)
     x[-1, :16] = torch.arange(1, 17)
-    y = torch.zeros(3, 16, dtype=torch.uint8, device=real_device)
-    run(last_row, x, torch.tensor([count - 1], device=real_device), y)
+    y = torch.zeros(3, 16, dtype=torch.uint8, device=device)
+    run(last_row, x, torch.tensor([count - 1], device=device), y)
     assert_equal(y, x[-1, :16].expand(3, 16))
 
 
-@pytest.mark.parametrize("stages", [0, 2, 4])
+@pytest.mark.parametrize("stages", range(5))
 def test_prefetching_respects_what_earlier_iterations_do(device, stages):
     Rows = T.Tensor((6, 64), "float32")
 
@@ -129,7 +284,7 @@ def test_prefetching_respects_what_earlier_iterations_do(device, stages):
     assert_equal((used, running), (x, x.cumsum(0)))
 
 
-@pytest.mark.parametrize("constant_steps", [None, 0, 1])
+@pytest.mark.parametrize("constant_steps", [None, *range(5)])
 def test_pipelines_of_any_length_with_skipped_steps(device, constant_steps):
     @T.prim_func
     def product(
@@ -185,13 +340,16 @@ def test_one_masked_attention_kernel_serves_every_length(device):
                 out[i, j] = sums[i, j] / totals[i]
 
     q, out = torch.randn(64, 32, device=device).half(), torch.empty(64, 32, device=device)
-    for n in (1, 63, 130, 251):
+    kernel, compiled = torch_tile.compile(decode), []
+    for n in [*range(1, 131), 251]:
         k, v = torch.randn(2, 256, 32, device=device).half()
         k[n:] = v[n:] = 6e4
-        run(decode, q, k[:n], v[:n], out)
+        kernel(q, k[:n], v[:n], out)
+        compiled.append(_testing.compile_counts())
         expected = (q.double() @ k[:n].double().T / 32).softmax(1) @ v[:n].double()
         # The weights are rounded to float16.
         torch.testing.assert_close(out, expected.float(), rtol=1e-3, atol=1e-3)
+    assert len(set(compiled)) == 1
 
 
 def test_a_fragment_shorter_than_the_loops_that_index_it(device):

@@ -304,3 +304,95 @@ def test_a_float_stored_as_an_integer_warns_and_truncates(real_device):
     y = torch.empty(2, 2, dtype=torch.int32, device=real_device)
     run(truncate, torch.tensor([-1.75, 2.75], device=real_device), y)
     assert y.tolist() == [[-1, 2]] * 2
+
+
+def test_an_atomic_on_a_tile_of_one_element_happens_once(device):
+    @T.prim_func
+    def add(x: T.Tensor((3,)), one: T.Tensor((1,)), three: T.Tensor((3,))):
+        with T.Kernel(1):
+            own = T.alloc_local((3,), "float32")
+            T.copy(x, own)
+            T.atomic_add(one, 1)
+            T.atomic_add(one[0:1], x[2])
+            T.atomic_add(three, own)
+
+    x, one, three = torch.arange(2.0, 5, device=device), torch.zeros(1, device=device), torch.ones(3, device=device)
+    run(add, x, one, three)
+    assert (one.tolist(), three.tolist()) == ([5], [3, 4, 5])
+
+
+def test_a_barrier_in_a_parallel_loop_parts_all_its_points(device):
+    @T.prim_func
+    def mirror(x: T.Tensor((300,))):
+        with T.Kernel(1):
+            tile = T.alloc_shared((300,), "float32")
+            for i in T.Parallel(300):
+                tile[i] = own = x[i]
+                T.sync_threads()
+                x[i] = tile[299 - i] - own
+
+    x = integers(300, device=device)
+    expected = x.flip(0) - x
+    run(mirror, x)
+    assert_equal(x, expected)
+
+
+def test_a_barrier_that_only_some_points_reach_is_refused():
+    with refused("a barrier in a parallel loop cannot be inside a branch"):
+
+        @T.prim_func
+        def wait(x: T.Tensor((8,))):
+            with T.Kernel(1):
+                for i in T.Parallel(8):
+                    if x[i] > 0:
+                        T.sync_threads()  # here
+
+
+@pytest.mark.parametrize("message", ["total is read before T.finalize_reducer", "total cannot be overwritten"])
+def test_a_reducer_is_only_updated_until_it_is_final(message):
+    with refused(message):
+
+        @T.prim_func
+        def misuse(x: T.Tensor((8,))):
+            with T.Kernel(1):
+                total = T.alloc_reducer((1,), "float32")
+                T.clear(total)
+                for i in T.Parallel(8):
+                    total[0] += x[i]
+                    if "read" in message:
+                        x[i] = total[0]  # here
+                    else:
+                        total[0] = x[i]  # here
+
+
+def test_a_prim_func_may_declare_its_tensors_in_its_body(real_device):
+    @T.macro
+    def double(variable: T.Var):
+        variable *= 2
+
+    @T.prim_func
+    def padded(x, n: T.int32):
+        x: T.Tensor((2,))
+        y = T.empty((n,))
+        with T.Kernel(1):
+            with T.sblock():
+                T.annotate_safe_value({x: 7})
+                last = T.alloc_var("float32", x[n])
+            double(last)
+            for i in T.Parallel(n):
+                y[i] = x[i] + last
+        return y
+
+    assert torch_tile.jit(lambda: padded)()(torch.ones(2, device=real_device), 3).tolist() == [15, 15, 14]
+
+
+def test_an_annotation_stands_for_a_tensor_when_compiling():
+    @torch_tile.jit
+    def clear(x):
+        m, n, step = T.const("m, n, step")
+        x: T.StridedTensor((m, n), (step, 1))
+        with T.Kernel(1):
+            T.clear(x)
+
+    (x,) = clear.get_tir(T.Tensor((3, 5))).params
+    assert (x.shape, x.strides) == ((3, 5), (5, 1))

@@ -17,16 +17,29 @@ def make_swizzled_layout(buffer: Any, *options: Any, **named_options: Any) -> La
     return make_linear_layout(buffer)
 
 
-make_wgmma_swizzled_layout = make_full_bank_swizzled_layout = make_swizzled_layout
+def make_gemm_fragment_8x8() -> Fragment:
+    return Fragment((8, 8))
+
+
+def make_fully_replicated_layout_fragment(buffer: Any, threads: int) -> Fragment:
+    return Fragment(buffer.shape)
+
+
+make_gemm_fragment_8x8_transposed = make_gemm_fragment_8x8
+make_volta_swizzled_layout = make_wgmma_swizzled_layout = make_full_bank_swizzled_layout = make_swizzled_layout
 make_half_bank_swizzled_layout = make_quarter_bank_swizzled_layout = make_swizzled_layout
 
 __all__ = [
     "Fragment",
     "Layout",
     "make_full_bank_swizzled_layout",
+    "make_fully_replicated_layout_fragment",
+    "make_gemm_fragment_8x8",
+    "make_gemm_fragment_8x8_transposed",
     "make_half_bank_swizzled_layout",
     "make_linear_layout",
     "make_quarter_bank_swizzled_layout",
     "make_swizzled_layout",
+    "make_volta_swizzled_layout",
     "make_wgmma_swizzled_layout",
 ]

@@ -11,6 +11,7 @@
 #include "ir/builder.h"
 #include "ir/compose.h"
 #include "ir/roles.h"
+#include "ir/split_at_barriers.h"
 #include "ir/syntax.h"
 #include "ir/text.h"
 #include "ir/verifier.h"
@@ -149,6 +150,7 @@ void bind_program(nb::module_& module) {
                           Builder& body) {
         new (self) Kernel{
             .name = std::move(name), .grid = grid, .threads = threads, .cluster = cluster, .body = body.finish()};
+        split_at_barriers(*self);
         widen_fragments(*self);
         assign_roles(*self);
       });

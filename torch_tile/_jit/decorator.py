@@ -16,8 +16,11 @@ from torch_tile._jit.compiling import attempt, kernels_of, prepare_all
 from torch_tile._jit.kernel import JITKernel
 from torch_tile._jit.keys import key_of
 from torch_tile._jit.options import Flags, Options, OutIdx, PassConfigs, Target
+from torch_tile.language.buffers import as_shape, dense_strides
 from torch_tile.language.functions import ConstSource, EagerFunction
 from torch_tile.language.program import PrimFunc
+from torch_tile.language.tensors import Tensor
+from torch_tile.language.values import static
 
 Args = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -200,6 +203,10 @@ class JITFunction:
 
     def _constant(self, name: str, source: ConstSource, tensor: Any) -> int:
         what = f"{'stride' if source.is_stride else 'size'} {source.axis} of {source.parameter}"
+        if isinstance(tensor, Tensor):
+            shape = as_shape(tensor.shape)
+            sizes = as_shape(tensor.strides or dense_strides(shape)) if source.is_stride else shape
+            return static(sizes[source.axis], what)
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{self.func.__name__}: {name} is {what}. Pass a tensor there, or {name} as a keyword.")
         if source.axis >= tensor.dim():

@@ -20,8 +20,8 @@ from torch_tile.language.annotations import (
     use_swizzle,
 )
 from torch_tile.language.annotations import ScheduleHint as _ScheduleHint
-from torch_tile.language.annotations import block_hint as _block_hint
 from torch_tile.language.annotations import hint as _hint
+from torch_tile.language.annotations import labelled as _labelled
 from torch_tile.language.atomics import (
     atomic_add,
     atomic_addx2,
@@ -62,6 +62,7 @@ from torch_tile.language.kernels import (
     get_thread_bindings,
     get_thread_extent,
     get_thread_extents,
+    launch_thread,
     thread_binding,
 )
 from torch_tile.language.loops import (
@@ -204,6 +205,7 @@ from torch_tile.language.tensors import (
     SharedBuffer,
     StridedTensor,
     Tensor,
+    Var,
     const,
     dynamic,
     empty,
@@ -288,7 +290,7 @@ inc_max_nreg = dec_max_nreg = set_max_nreg
 
 # TVM's.
 handle, match_buffer, allocate, sblock_alloc_buffer = ptr, make_tensor, alloc_buffer, alloc_buffer
-Var = SizeVar = dynamic
+SizeVar = Var
 FloatImm, broadcast, ramp, meta_var, tvm_warp_activemask = IntImm, Broadcast, Ramp, likely, activemask
 Add, Sub, Mul, Mod, FloorDiv, FloorMod = _operator.add, _operator.sub, _operator.mul, truncmod, floordiv, floormod
 EQ, NE, LT, LE, GT, GE = _operator.eq, _operator.ne, _operator.lt, _operator.le, _operator.gt, _operator.ge
@@ -305,6 +307,6 @@ cluster_arrive = cluster_arrive_relaxed = _hint
 assume = annotate_l2_hit_ratio = annotate_min_blocks_per_sm = pdl_sync = pdl_trigger = _hint
 no_set_max_nreg = disable_warp_group_reg_alloc = annotate_ws_schedule = reads = writes = func_attr = _hint
 WSID = WSInstr = WSOpRef = WSPipeline = WSRole = WSSchedule = WSScope = WSSync = WSSyncKind = _ScheduleHint()
-ws_op = sblock = _block_hint
+ws_op = sblock = _labelled
 
 __getattr__ = unavailable.lookup

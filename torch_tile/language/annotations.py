@@ -1,8 +1,8 @@
 """Annotations. Those that change what a kernel means take effect; hints are accepted and left to the compiler."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch_tile import _C
@@ -42,6 +42,12 @@ class Fragment:
 
     def __init__(self, shape: Any, *functions: Any, **options: Any) -> None:
         self.shape = as_shape(shape)
+
+    def repeat(self, repeats: Sequence[int], *flags: Any, **options: Any) -> "Fragment":
+        return Fragment([size * count for size, count in zip(self.shape, repeats, strict=True)])
+
+    def replicate(self, replicate: int) -> "Fragment":
+        return self
 
 
 def _place(buffer: Buffer, layout: Layout) -> Callable[[list[Value]], list[Value]]:
@@ -120,6 +126,11 @@ class ScheduleHint:
         return self
 
 
-def block_hint(*arguments: Any, **options: Any) -> AbstractContextManager[None]:
-    """A label for the statements of a `with`."""
-    return nullcontext()
+@contextmanager
+def labelled(*arguments: Any, **options: Any) -> Iterator[None]:
+    """A block of statements. What is annotated inside holds only there."""
+    kernel = current().kernel
+    before = {buffer: (buffer.safe_value, buffer.placement) for buffer in kernel.annotated} if kernel else {}
+    yield
+    for buffer in kernel.annotated if kernel else ():
+        buffer.safe_value, buffer.placement = before.get(buffer, (None, None))

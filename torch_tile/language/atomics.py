@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch_tile.language.buffers import Buffer, Element, Slice, as_slice, on_chip_buffer
+from torch_tile.language.buffers import Address, Buffer, Element, Slice, as_slice, on_chip_buffer
 from torch_tile.language.copies import each_point, paired, pairwise
 from torch_tile.language.errors import fail, here, unsupported
-from torch_tile.language.loops import each_lane
-from torch_tile.language.trace import emit, snapshot
-from torch_tile.language.values import Value, as_index, as_value, convert, is_scalar
+from torch_tile.language.loops import each_lane, points
+from torch_tile.language.trace import Kind, current, current_kernel, emit, snapshot
+from torch_tile.language.values import Value, as_index, as_value, convert, follows_from, is_scalar
 from torch_tile.language.vectors import Vector, extract_lane
 
 _ORDERS = {
@@ -36,12 +36,29 @@ def update(
     return None
 
 
+def _is_the_same_for_all(region: Slice) -> bool:
+    """Whether all threads plainly get here, and name one region."""
+    if any(scope.kind in (Kind.BRANCH, Kind.PARALLEL) for scope in current().scope.outward()):
+        return False
+    uniform = (*current_kernel().blocks, *current().scalars)
+    return all(follows_from(start, uniform) for start in region.origin)
+
+
+def _shared_out(source: Slice) -> Slice:
+    """A tile whose every element is from one thread's copy of a local buffer."""
+    tile = on_chip_buffer(source.buffer.name, "fragment", source.spanned_extents or [1], source.dtype)
+    with points(source.spanned_extents) as position:
+        tile.store(position or [as_index(0)], source.buffer.load(source.at(position)))
+    return as_slice(tile, "")
+
+
 def _atomic(op: str, dst: Any, value: Any, order: str | None, return_prev: bool) -> Value | None:
     operation = f"T.atomic_{op}"
     destination = as_slice(dst, operation)
-    if is_scalar(value) and not destination.spanned:
+    if is_scalar(value) and not destination.spanned and (isinstance(dst, Element | Address) or return_prev):
         return update(op, destination.buffer, destination.origin, value, order, fetch=return_prev)
-    if isinstance(value, Vector) and not return_prev:
+    is_vector = isinstance(value, Vector)
+    if is_vector and not return_prev:
         lanes = value.frozen().lanes
         value = on_chip_buffer("terms", "local", len(lanes), lanes[0].dtype)
         for lane, term in enumerate(lanes):
@@ -52,12 +69,15 @@ def _atomic(op: str, dst: Any, value: Any, order: str | None, return_prev: bool)
     def write(indices: list[Value], scalar: Value) -> None:
         update(op, destination.buffer, indices, scalar, order)
 
-    if is_scalar(value) and not isinstance(value, Element):
+    if is_scalar(value) and not (isinstance(value, Element) and destination.spanned):
         scalar = snapshot(as_value(value))
         with each_point(destination.spanned_extents) as position:
             write(destination.at(position), scalar)
     else:
-        pairwise(*paired(value, dst, operation), operation, write)
+        source, destination = paired(value, dst, operation)
+        if source.buffer.space == "local" and not is_vector and _is_the_same_for_all(destination):
+            source = _shared_out(source)
+        pairwise(source, destination, operation, write)
     return None
 
 
@@ -126,6 +146,8 @@ def atomic_store(dst: Any, src: Any, memory_order: str = "seq_cst") -> None:
 
 
 def atomic_load(src: Any, memory_order: str = "seq_cst") -> Value | None:
+    if memory_order in ("release", "acq_rel"):
+        fail(f"the memory order of a load is relaxed, consume, acquire or seq_cst, not {memory_order!r}", ValueError)
     place = as_slice(src, "T.atomic_load")
     # Adding -0.0 changes no float, and 0 no integer.
     return update("add", place.buffer, place.origin, -0.0, memory_order, fetch=True)

@@ -97,7 +97,7 @@ class Buffer:
     def access_ptr(self, access_mask: Any = "r", ptr_type: Any = None, offset: Any = 0, extent: Any = None) -> Slice:
         from torch_tile.language.loops import index_to_coordinates
 
-        return Slice(self, index_to_coordinates(offset, self.shape), [1] * len(self.shape))
+        return Address(self, index_to_coordinates(offset, self.shape), [1] * len(self.shape))
 
     def __getitem__(self, key: Any) -> Element | Slice:
         keys = key if isinstance(key, tuple) else tuple(key) if isinstance(key, list) else (key,)
@@ -226,6 +226,10 @@ class Slice:
 
     def __repr__(self) -> str:
         return f"{self.buffer.name}[{', '.join(f'{s} +: {n}' for s, n in zip(self.origin, self.extents, strict=True))}]"
+
+
+class Address(Slice):
+    """One element, named without reading it."""
 
 
 def same_sizes(a: Sequence[Size], b: Sequence[Size]) -> bool:

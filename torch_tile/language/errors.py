@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 from typing import NoReturn
@@ -10,6 +12,8 @@ from typing import NoReturn
 from torch_tile import _C
 
 _OWN_FILES = (str(Path(__file__).parent.parent) + os.sep, contextlib.__file__)
+# Starts the name of the variable that a reducer reads as before it is final.
+UNFINISHED = "unfinished reducer "
 
 
 class TraceError(RuntimeError):
@@ -38,6 +42,16 @@ def here() -> _C.Location:
 
 def fail(message: str, kind: type[Exception] = TraceError) -> NoReturn:
     raise kind(here().prefix + message)
+
+
+@contextlib.contextmanager
+def checking() -> Iterator[None]:
+    """Turns what the compiler finds wrong with a traced program into a TraceError."""
+    try:
+        yield
+    except RuntimeError as error:
+        early_read = f"{UNFINISHED}(.*) is not in scope.*", r"the reducer \1 is read before T.finalize_reducer"
+        raise TraceError(re.sub(*early_read, str(error))) from None
 
 
 def unsupported(message: str) -> NoReturn:

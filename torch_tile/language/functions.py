@@ -18,11 +18,11 @@ from torch_tile.language import rewrite, source
 from torch_tile.language.activation import Activation, frozen
 from torch_tile.language.buffers import Buffer, Element, Variable, as_scalars, global_buffer
 from torch_tile.language.dtypes import DType
-from torch_tile.language.errors import NestedKernelError, OutsideKernelError, TraceError, fail
+from torch_tile.language.errors import NestedKernelError, OutsideKernelError, TraceError, checking, fail
 from torch_tile.language.kernels import Kernel
 from torch_tile.language.pointers import ptr
 from torch_tile.language.program import Param, PrimFunc
-from torch_tile.language.tensors import Ref, Tensor
+from torch_tile.language.tensors import Ref, Tensor, Var
 from torch_tile.language.trace import Trace, current, emit, snapshot, tracing
 from torch_tile.language.values import Value, as_index
 from torch_tile.language.vectors import with_lanes
@@ -107,35 +107,24 @@ def _finish(trace: Trace, arguments: Mapping[str, Buffer | Value | ptr], out_idx
                     scalars.append(Value(variable))
     tensors = [param.buffer for param in params if param.buffer is not None]
     program = _C.Program(scalars, tensors, [workspace.storage for workspace in trace.workspaces], trace.kernels)
-    try:
+    with checking():
         program.verify()
-    except RuntimeError as error:
-        raise TraceError(str(error)) from None
     return PrimFunc(trace.name, program, tuple(params), out_idx, trace.pass_configs, tuple(trace.compile_flags))
 
 
 def prim_func(func: Function | None = None, *, private: bool = False) -> Any:
-    """Traces a function whose parameters are all annotated as tensors, pointers or scalars."""
+    """Traces a function whose parameters are all declared as tensors, pointers or scalars."""
     if func is None:
         return prim_func
-    annotations = source.annotations(func)
-
-    def traced(around_body: Callable[[], Any]) -> PrimFunc:
-        with tracing(trace := Trace(func.__name__)):
-            arguments = {name: _parameter(name, annotations.get(name)) for name in inspect.signature(func).parameters}
-            with around_body():
-                if _run(func, dict(arguments)) is not None:
-                    fail(f"{func.__name__} is a T.prim_func, so it cannot return anything. Write to a parameter")
-        return _finish(trace, arguments)
-
+    function = EagerFunction(func, is_prim_func=True)
     try:
-        return traced(contextlib.nullcontext)
+        return function.trace({}, {})
     except OutsideKernelError as error:
         if _KERNELS & _mentions(source.definition(func)[0]):
             raise
         # A function that opens no kernel is one, of a single thread.
         try:
-            return traced(lambda: Kernel(1, threads=1))
+            return function.trace({}, {}, lambda: Kernel(1, threads=1))
         except NestedKernelError:
             raise error from None
 
@@ -147,7 +136,9 @@ class Macro:
         functools.update_wrapper(self, function)
         self._function = function
         self._signature = inspect.signature(function)
-        self._references = {name for name, annotation in source.annotations(function).items() if annotation is Ref}
+        self._references = {
+            name for name, annotation in source.annotations(function).items() if annotation is Ref or annotation is Var
+        }
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -209,16 +200,26 @@ _PYTHON_HINTS = {"int", "float", "bool", "str", "tuple", "list", "dict"}
 class EagerFunction:
     """A function that declares its tensors and opens its kernels in its own body."""
 
-    def __init__(self, func: Function) -> None:
-        self._function = func
+    runtime_names: tuple[str, ...]
+    _declared: set[str]
+
+    def __init__(self, func: Function, *, is_prim_func: bool = False) -> None:
+        self._function, self._is_prim_func = func, is_prim_func
         self._signature = inspect.signature(func)
         self._annotations = {name: hint for name, hint in source.annotations(func).items() if _is_run_time(hint)}
+        if func.__name__ == "<lambda>" and not is_prim_func:
+            # It has no statements, so it can only return a function that is traced already.
+            self._declared, self.runtime_names, self.is_eager = set(), (), False
+            return
         tree, _ = source.definition(func)
         self._declared = {
             name
             for name, node in rewrite.declarations(tree)
             if ast.unparse(node.annotation).partition("[")[0] not in _PYTHON_HINTS
         }
+        if is_prim_func:
+            hints = source.annotations(func)
+            self._annotations = {n: hints.get(n) for n in self._signature.parameters if n not in self._declared}
         self.runtime_names = tuple(n for n in self._signature.parameters if n in {*self._declared, *self._annotations})
         opens_kernels = bool(self._declared or _mentions(tree) & {*_KERNELS, "empty"})
         has_tensors = any(not isinstance(hint, DType) for hint in self._annotations.values())
@@ -241,11 +242,17 @@ class EagerFunction:
                         sources.setdefault(name, ConstSource(buffer.name, is_stride, axis, factor))
         return sources
 
-    def trace(self, arguments: Mapping[str, Any], constants: Mapping[str, int]) -> PrimFunc:
-        trace = Trace(self._function.__name__, is_eager=True, constants=dict(constants))
+    def trace(
+        self,
+        arguments: Mapping[str, Any],
+        constants: Mapping[str, int],
+        around_body: Callable[[], Any] = contextlib.nullcontext,
+    ) -> PrimFunc:
+        trace = Trace(self._function.__name__, is_eager=not self._is_prim_func, constants=dict(constants))
         parameters: dict[str, Any] = {}
-        result = self._run(trace, arguments, parameters)
+        result = self._run(trace, arguments, parameters, around_body)
         returned = [] if result is None else list(result) if isinstance(result, tuple | list) else [result]
+        returned = [as_scalars(output) for output in returned]
         if sorted(map(id, returned)) != sorted(map(id, trace.outputs)):
             code = self._function.__code__
             raise TraceError(
@@ -255,7 +262,13 @@ class EagerFunction:
         out_idx = tuple(len(parameters) + trace.outputs.index(output) for output in returned)
         return _finish(trace, {name: parameters[name] for name in self.runtime_names}, out_idx)
 
-    def _run(self, trace: Trace, arguments: Mapping[str, Any], parameters: dict[str, Any]) -> Any:
+    def _run(
+        self,
+        trace: Trace,
+        arguments: Mapping[str, Any],
+        parameters: dict[str, Any],
+        around_body: Callable[[], Any] = contextlib.nullcontext,
+    ) -> Any:
         undeclared = set(self._declared)
 
         def declare(name: str, value: Any, annotation: Any) -> Any:
@@ -273,4 +286,5 @@ class EagerFunction:
                 name: parameters.get(name) if name in self.runtime_names else arguments[name]
                 for name in self._signature.parameters
             }
-            return _run(self._function, given, declare)
+            with around_body():
+                return _run(self._function, given, declare)

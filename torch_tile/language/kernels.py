@@ -11,7 +11,7 @@ from torch_tile import _C
 from torch_tile.language.buffers import Buffer, Variable, on_chip_buffer
 from torch_tile.language.debugging import abort_unless
 from torch_tile.language.dtypes import BOOL, INT32
-from torch_tile.language.errors import NestedKernelError, TraceError, fail, here, unsupported
+from torch_tile.language.errors import NestedKernelError, checking, fail, here, unsupported
 from torch_tile.language.loops import strip_coordinates
 from torch_tile.language.trace import Kind, current, current_kernel, nested
 from torch_tile.language.values import Value, as_condition, as_index, convert, is_scalar, select, static
@@ -89,10 +89,8 @@ class Kernel:
         name = trace.name + (f"_{len(trace.kernels)}" if trace.kernels else "")
         cluster = math.prod(self.cluster) if self._needs_cluster else 1
         if exception[0] is None:
-            try:
+            with checking():
                 trace.kernels.append(_C.Kernel(name, grid, math.prod(self.threads), cluster, self._whole_body()))
-            except RuntimeError as error:
-                raise TraceError(str(error)) from None
 
     def _whole_body(self) -> _C.Builder:
         where, body, own = self._where, _C.Builder(), self._body.builder
@@ -222,3 +220,7 @@ def thread_binding(start: Any, stop: Any = None, thread: str | None = None, *, a
     if (static(start, "the start"), static(stop, "the stop")) != (0, get_thread_extent(dim)):
         fail(f"{thread} runs from 0 to {get_thread_extent(dim)} in this kernel, not from {start} to {stop}")
     return ThreadBinding(get_thread_binding(dim))
+
+
+def launch_thread(thread: str, extent: Any) -> Any:
+    return thread_binding(extent, thread=thread)

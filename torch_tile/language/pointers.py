@@ -11,7 +11,7 @@ from torch_tile.language.dtypes import INT64, DType
 from torch_tile.language.encodings import storage_type
 from torch_tile.language.errors import fail, here, unsupported
 from torch_tile.language.trace import current, emit, take_name
-from torch_tile.language.values import Value, as_index, as_value, convert, is_scalar, select
+from torch_tile.language.values import Value, as_index, as_value, convert, follows_from, is_scalar, select
 
 _ADDRESSES = 2**57
 
@@ -22,18 +22,6 @@ class ptr:
 
     name: str = ""
     buffer: Buffer | None = None
-
-
-def _is_known_at_launch(size: Size) -> bool:
-    def follows_from_scalars(node: _C.Expr) -> bool:
-        if node.op == "variable":
-            return any(node.same_as(scalar) for scalar in current().scalars)
-        is_leaf = not node.operands
-        return node.op == "constant" or (
-            not is_leaf and node.op != "load" and all(map(follows_from_scalars, node.operands))
-        )
-
-    return follows_from_scalars(as_index(size))
 
 
 def _all_memory(name: str, dtype: DType, shape: tuple[Size, ...], strides: tuple[Size, ...]) -> _C.Buffer:
@@ -65,7 +53,7 @@ def make_tensor_from_addr(
     if len(strides) != len(shape):
         fail(f"{name} needs a size and a stride for each axis, not {shape} and {strides}")
     first = fixed(convert(addr, INT64)) // dtype.bytes
-    if all(map(_is_known_at_launch, (*shape, *strides))):
+    if all(follows_from(as_index(size), current().scalars) for size in (*shape, *strides)):
         return Buffer(name, "global", shape, strides, dtype, _all_memory(name, dtype, shape, strides), address=first)
     tensor = Buffer(name, "global", shape, strides, dtype, _all_memory(name, dtype, (), ()))
 

@@ -1,18 +1,21 @@
 """Reductions and scans."""
 
+import functools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from torch_tile import _C
 from torch_tile.language import scalars
 from torch_tile.language.atomics import update
 from torch_tile.language.buffers import Buffer, Element, Slice, as_slice, on_chip_buffer, same_sizes
 from torch_tile.language.copies import copy, fill
 from torch_tile.language.dtypes import BOOL, DType
-from torch_tile.language.errors import fail, here, unsupported
+from torch_tile.language.errors import UNFINISHED, fail, here, unsupported
 from torch_tile.language.loops import points, serial_nest
 from torch_tile.language.trace import emit, in_parallel, take_name
-from torch_tile.language.values import Value, as_condition, as_index, binary, convert, select
+from torch_tile.language.values import Value, as_condition, as_index, as_value, binary, convert, select
 
 # Name: how elements combine, and whether their absolute values do.
 _KINDS = {
@@ -196,9 +199,13 @@ class Reducer(Buffer):
     op: str = "add"
     is_collecting: bool = False
 
+    @functools.cached_property
+    def partial(self) -> Value:
+        """What an element reads as until it is final. Only an update can use this: no kernel binds it."""
+        return Value(_C.data_variable(UNFINISHED + self.name, self.storage.scalar))
+
     def load(self, indices: Sequence[Value]) -> Value:
-        # `r[i] += x` and `r[i] = T.max(r[i], x)` then both store x alone.
-        return _identity(self.op, self.dtype) if self.is_collecting else super().load(indices)
+        return self.partial if self.is_collecting else super().load(indices)
 
     def store(self, indices: Sequence[Value], scalar: Any) -> None:
         """Fills and copies start a new reduction."""
@@ -206,14 +213,17 @@ class Reducer(Buffer):
         super().store(indices, scalar)
 
     def __setitem__(self, key: Any, scalar: Any) -> None:
-        place = self[key]
+        """`r[i] += x` and `r[i] = T.max(r[i], x)` both contribute x alone."""
+        term = as_value(scalar)
+        if self.is_collecting and not any(self.partial.same_as(variable) for variable in term.variables()):
+            fail(f"the reducer {self.name} cannot be overwritten. Combine with its element, or use T.reducer_update")
+        self.contribute(self[key], Value(term.substitute([self.partial], [_identity(self.op, self.dtype)])))
+
+    def contribute(self, place: Any, term: Any) -> None:
         if not self.is_collecting or not isinstance(place, Element):
             fail(f"the reducer {self.name} is updated one element at a time, between its fill and T.finalize_reducer")
-        elif in_parallel():
-            update(self.op, self, place.indices, scalar)
-        else:
-            with points([1]):
-                update(self.op, self, place.indices, scalar)
+        with nullcontext() if in_parallel() else points([1]):
+            update(self.op, self, place.indices, term)
 
 
 def alloc_reducer(shape: Any, dtype: Any, op: str = "sum", replication: str | None = None) -> Reducer:
@@ -235,7 +245,7 @@ def reducer_init(reducer: Any, init: Any = None) -> None:
 
 
 def reducer_update(target: Element, value: Any) -> None:
-    _as_reducer(target.buffer)[target.indices] = value
+    _as_reducer(target.buffer).contribute(target, value)
 
 
 def finalize_reducer(reducer: Any, dst: Any = None, batch: int = 1, annotations: Any = None) -> None:

@@ -7,13 +7,14 @@ import re
 from typing import Any
 
 from torch_tile import _C
-from torch_tile.language.buffers import Buffer, global_buffer
+from torch_tile.language.buffers import as_scalars, global_buffer
 from torch_tile.language.dtypes import DType
 from torch_tile.language.errors import fail, unsupported
 from torch_tile.language.memory import view
 from torch_tile.language.pointers import ptr
 from torch_tile.language.trace import current, take_name
 from torch_tile.language.values import Value, is_scalar
+from torch_tile.language.vectors import with_lanes
 
 # Sizes leave room to be rounded up to a tile without overflow.
 _LARGEST_SIZES = {"i32": 2**31 - 2**20, "i64": 2**48}
@@ -70,6 +71,18 @@ class Ref:
         return cls
 
 
+class _AnyVariable(type):
+    def __instancecheck__(cls, thing: Any) -> bool:
+        return isinstance(thing, Value) and thing.op == "variable"
+
+
+class Var(Ref, metaclass=_AnyVariable):
+    """As an annotation, an older name of `Ref`. Called, of `dynamic`."""
+
+    def __new__(cls, name: str, dtype: Any = "int32") -> Any:
+        return dynamic(name, dtype)
+
+
 def _size_variable(name: str, dtype: DType) -> Value:
     scalar = dtype.scalar
     if scalar not in _LARGEST_SIZES:
@@ -107,12 +120,15 @@ def const(name: str, dtype: Any = "int32") -> Any:
     return _one_or_tuple([trace.constants[part] for part in _split(name)])
 
 
-def empty(*shape: Any, dtype: Any = "float32") -> Buffer:
+def empty(*shape: Any, dtype: Any = "float32") -> Any:
     """An output, which the function must return."""
     trace = current()
-    if not trace.is_eager or trace.kernel is not None:
-        fail("T.empty belongs in the body of a jit function, outside T.Kernel")
+    if trace.kernel is not None:
+        fail("T.empty belongs outside T.Kernel")
     if shape and not is_scalar(shape[-1]) and not isinstance(shape[-1], tuple | list):
         shape, dtype = shape[:-1], shape[-1]
-    trace.outputs.append(global_buffer(take_name("out"), shape[0] if len(shape) == 1 else shape, dtype))
-    return trace.outputs[-1]
+    output = with_lanes(
+        functools.partial(global_buffer, take_name("out")), shape[0] if len(shape) == 1 else shape, dtype
+    )
+    trace.outputs.append(as_scalars(output))
+    return output

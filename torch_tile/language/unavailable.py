@@ -13,7 +13,7 @@ _REASONS = {
     ),
     "it belongs to TVM, which is out of scope": (
         r"tvm_\w+|call_\w+|TVM\w+|anylist_\w+|\w+_profile_intrinsic|block|sblock_attr|axis|init|where|arg|target"
-        r"|buffer(_decl|_var)?|decl_buffer|(launch|env)_thread|func_(name|ret)|ret|let|bind|var|iter_var|undef|void"
+        r"|buffer(_decl|_var)?|decl_buffer|env_thread|func_(name|ret)|ret|let|bind|var|iter_var|undef|void"
         r"|(get|has)_let_value|get_tvm_dtype|vector(combine|high|low)|vscale|get_active_lane_mask|index_map"
         r"|q_multiply_shift\w*|lookup_param|llvm_\w+|type_annotation|handle_add_byte_offset|ignore_loop_partition"
         r"|block_name_suffix_context|\w+Frame|JITFunc|Any|AnyDType|Assert|Call|CallEffectKind|CommReducer|Div|If|Then"

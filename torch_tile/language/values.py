@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch_tile import _C
@@ -156,6 +156,13 @@ def static(scalar: Any, what: str) -> int:
     if not isinstance(known, int):
         fail(f"{what} must be an integer that is known while tracing, not {scalar!r}")
     return known
+
+
+def follows_from(node: _C.Expr, variables: Sequence[Value]) -> bool:
+    """Whether a value is made of constants and these variables alone."""
+    if not node.operands:
+        return node.constant is not None or any(node.same_as(variable) for variable in variables)
+    return node.op != "load" and all(follows_from(operand, variables) for operand in node.operands)
 
 
 def common_type(*scalars: Any) -> DType:

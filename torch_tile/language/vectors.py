@@ -10,7 +10,7 @@ from typing import Any
 
 from torch_tile import _C
 from torch_tile.language import encodings
-from torch_tile.language.buffers import Buffer, Slice, as_slice, on_chip_buffer, same_sizes
+from torch_tile.language.buffers import Address, Buffer, Slice, as_slice, on_chip_buffer, same_sizes
 from torch_tile.language.dtypes import BOOL, UINT8, UINT32, DType
 from torch_tile.language.errors import fail
 from torch_tile.language.loops import each_lane
@@ -298,7 +298,7 @@ def access_ptr(
     *leading, last = *kept, *[as_index(0)] * ignore_last_ndim
     if leading and not same_sizes([offset], [0]):
         fail(f"T.access_ptr takes an offset only into a buffer of one axis. Index {place.buffer.name} instead")
-    return Slice(place.buffer, [*leading, last + offset], [1] * len(place.origin))
+    return Address(place.buffer, [*leading, last + offset], [1] * len(place.origin))
 
 
 def ptx_cp_async(dst_access_ptr: Any, src_access_ptr: Any, num_elems: Any, predicate: Any = None) -> None:
