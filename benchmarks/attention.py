@@ -221,8 +221,10 @@ def main() -> None:
         Case(4, 16, 2048, 64, dtype=torch.float32),
     ]
     on_cpu = [
-        Case(*sizes, dtype=torch.float32)
-        for sizes in [(1, 12, 128, 64), (4, 12, 512, 64), (1, 12, 1024, 64, True), (1, 8, 2048, 128, True)]
+        Case(1, heads, length, width, causal, backward=backward, dtype=torch.float32)
+        for backward, (heads, length), width, causal in itertools.product(
+            (False, True), [(48, 128), (24, 200), (4, 1024), (2, 4096)], (64, 128), (False, True)
+        )
     ]
     sections: dict[str, Callable[[], None]] = {
         "compile": first_call,

@@ -113,15 +113,35 @@ class HostEmitter final : public Emitter {
     if (op == Op::Rsqrt) return reciprocal_sqrt(operands[0]);
     if (op == Op::FastLog2) return math(Op::Log2, operands);
     if (op == Op::FastDiv) return ir_.CreateFDiv(operands[0], operands[1]);
-    if (op == Op::FastExp2) {
-      Value* power = math(Op::Exp2, operands);
-      Value* is_denormal = ir_.CreateFCmpOLT(power, llvm::ConstantFP::get(type, FLT_MIN));
-      return ir_.CreateSelect(is_denormal, llvm::Constant::getNullValue(type), power);
-    }
+    if (op == Op::FastExp2) return fast_exp2(operands[0]);
     const std::string name = math_function_name(op, type);
     const int lane_bits = static_cast<int>(type->getScalarSizeInBits());
     const int widest = has("avx512f") ? 512 : has("avx2") ? 256 : 128;
     return map_lanes(ir_, operands, widest / lane_bits, [&](const Values& part) { return vector_math(name, part); });
+  }
+
+  // The library's takes a slow path, lane by lane, for results near zero, and a softmax is full of those.
+  Value* fast_exp2(Value* x) {
+    // A minimax fit from -1/2 to 1/2, highest power first, within 2e-9.
+    constexpr std::array kPolynomial = {0.00015353362, 0.0013398875, 0.009618437, 0.055503324,
+                                        0.24022648,    0.6931472,    1.0};
+    // Adding this leaves the nearest integer in the low bits.
+    constexpr double kRounder = 0x1.8p23;
+    constexpr int kFractionBits = 23;
+    llvm::Type* type = x->getType();
+    llvm::Type* integers = type->getWithNewType(ir_.getInt32Ty());
+    const auto real = [&](double value) { return llvm::ConstantFP::get(type, value); };
+    Value* rounded = ir_.CreateFAdd(x, real(kRounder));
+    Value* rest = ir_.CreateFSub(x, ir_.CreateFSub(rounded, real(kRounder)));
+    Value* sum = real(kPolynomial[0]);
+    for (size_t i = 1; i < kPolynomial.size(); ++i) {
+      sum = ir_.CreateIntrinsic(llvm::Intrinsic::fmuladd, {type}, {sum, rest, real(kPolynomial[i])});
+    }
+    Value* exponent = ir_.CreateShl(ir_.CreateBitCast(rounded, integers), kFractionBits);
+    Value* power = ir_.CreateBitCast(ir_.CreateAdd(ir_.CreateBitCast(sum, integers), exponent), type);
+    Value* beyond = ir_.CreateFAdd(x, llvm::ConstantFP::getInfinity(type));  // keeps a NaN
+    power = ir_.CreateSelect(ir_.CreateFCmpOLT(x, real(FLT_MAX_EXP)), power, beyond);
+    return ir_.CreateSelect(ir_.CreateFCmpOLT(x, real(FLT_MIN_EXP - 1)), real(0), power);
   }
 
   // Calls the narrowest variant in libmvec that holds the operands. The x86-64 vector ABI gives it its name.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernels/attention_config_host.h"
+
 namespace tile {
 namespace {
 
@@ -40,13 +42,6 @@ void fit_shared_memory(AttentionConfig& config, int& own, int own_width, int& st
       (own > streamed ? own : streamed) /= 2;
     }
   }
-}
-
-AttentionConfig forward_on_host(const AttentionSizes& sizes) {
-  AttentionConfig config = with_widths(sizes, 1);
-  config.tile_queries = 64;
-  config.tile_keys = 128;
-  return config;
 }
 
 AttentionConfig forward_by_waves(const AttentionSizes& sizes, const Target& target) {
@@ -88,10 +83,9 @@ AttentionConfig forward_by_warpgroups(const AttentionSizes& sizes, const Target&
 
 }  // namespace
 
-
 AttentionConfig choose_forward_config(const AttentionSizes& sizes, const AttentionHooks& /*hooks*/,
                                       const Target& target) {
-  if (target.is_sequential()) return forward_on_host(sizes);
+  if (target.is_sequential()) return config_on_host(sizes);
   AttentionConfig config = has_warpgroup_products(sizes.scalar, target) ? forward_by_warpgroups(sizes, target)
                                                                         : forward_by_waves(sizes, target);
   return config;
@@ -108,7 +102,7 @@ bool adds_atomically(const AttentionSizes& sizes, const Target& target) {
 }
 
 AttentionConfig choose_backward_config(const AttentionSizes& sizes, GradientOwner owner, const Target& target) {
-  if (target.is_sequential()) return with_widths(sizes, 1);
+  if (target.is_sequential()) return config_on_host(sizes);
   const int64_t widest = std::max(sizes.width, sizes.value_width);
   const bool by_warpgroups = has_warpgroup_products(sizes.scalar, target) && widest <= 256;
   AttentionConfig config = with_widths(sizes, by_warpgroups && widest > 128 ? 128 : 32);

@@ -13,7 +13,7 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr Bounds kLength = {0, kLongestSequence};
 
 int64_t row_tiles(const AttentionSizes& sizes, const AttentionConfig& config) {
-  return ceil_div(sizes.heads / sizes.key_heads * sizes.queries, config.tile_queries);
+  return ceil_div(rows_per_key_head(sizes), config.tile_queries);
 }
 
 // The piece's share of the tiles. The first pieces take what is left over.
@@ -211,7 +211,7 @@ void add_decode_kernels(Program& program, Arguments& arguments, const AttentionS
                         const AttentionTensors& tensors, const AttentionHooks& hooks, const DecodeConfig& config,
                         const KeyPieces& pieces, const KeyReader& read_keys) {
   check_lengths(sizes);
-  if (const int64_t rows = sizes.heads / sizes.key_heads * sizes.queries; rows > kLongestSequence) {
+  if (const int64_t rows = rows_per_key_head(sizes); rows > kLongestSequence) {
     fail("{} queries share a head of keys, but the most that decoding takes is {}", rows, kLongestSequence);
   }
   const Decoder decoder(program, arguments, sizes, tensors, hooks, pieces);

@@ -27,6 +27,8 @@ struct DecodeConfig : AttentionConfig {
 
 DecodeConfig choose_decode_config(const AttentionSizes& sizes, const KeyStorage& storage, const Target& target);
 
+inline int64_t rows_per_key_head(const AttentionSizes& sizes) { return sizes.heads / sizes.key_heads * sizes.queries; }
+
 // Blocks for one piece of one sequence.
 int64_t blocks_per_piece(const AttentionSizes& sizes, const AttentionConfig& config);
 

@@ -1,8 +1,8 @@
 #include <algorithm>
-#include <bit>
 #include <cstdio>
 #include <cstdlib>
 
+#include "kernels/attention_config_host.h"
 #include "kernels/attention_decode.h"
 
 namespace tile {
@@ -10,20 +10,6 @@ namespace {
 
 constexpr int kMatrixRows = 16;
 constexpr int kMostRows = 64;
-
-int rows_of(const AttentionSizes& sizes) {
-  return static_cast<int>(std::min<int64_t>(sizes.heads / sizes.key_heads * sizes.queries, kMostRows));
-}
-
-DecodeConfig on_host(const AttentionSizes& sizes, const Target& target) {
-  DecodeConfig config;
-  config.tile_queries = static_cast<int>(std::bit_ceil<unsigned>(rows_of(sizes)));
-  config.tile_width = static_cast<int>(sizes.width);
-  config.tile_value_width = static_cast<int>(sizes.value_width);
-  config.blocks = target.units;
-  config.fewest_keys = 512;
-  return config;
-}
 
 // The stages of keys and values that fit beside the rest of a block's shared memory.
 int stages_that_fit(const DecodeConfig& config, Scalar scalar, const KeyStorage& storage, const Target& target) {
@@ -41,7 +27,7 @@ DecodeConfig on_gpu(const AttentionSizes& sizes, const KeyStorage& storage, cons
   constexpr int kMostStages = 4;
   const int64_t granule = std::max(sizes.width, sizes.value_width) > 128 ? 64 : 32;
   DecodeConfig config;
-  config.tile_queries = rows_of(sizes) <= kMatrixRows ? kMatrixRows : kMostRows;
+  config.tile_queries = rows_per_key_head(sizes) <= kMatrixRows ? kMatrixRows : kMostRows;
   const bool is_wide = sizes.value_width > 256;
   config.threads = (is_wide ? 8 : 4) * target.wave_size;
   config.tile_value_width = static_cast<int>(round_up(sizes.value_width, is_wide ? 128 : granule));
@@ -71,7 +57,7 @@ DecodeConfig on_gpu(const AttentionSizes& sizes, const KeyStorage& storage, cons
 }  // namespace
 
 DecodeConfig choose_decode_config(const AttentionSizes& sizes, const KeyStorage& storage, const Target& target) {
-  return target.is_sequential() ? on_host(sizes, target) : on_gpu(sizes, storage, target);
+  return target.is_sequential() ? decode_on_host(sizes, storage, target) : on_gpu(sizes, storage, target);
 }
 
 }  // namespace tile

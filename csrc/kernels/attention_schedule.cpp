@@ -35,7 +35,9 @@ CostTrend reversed(CostTrend trend) {
 
 AttentionSchedule::AttentionSchedule(Arguments& arguments, const Extent& extent, const AttentionConfig& config,
                                      const Target& target)
-    : config_(config), trend_(target.is_sequential() ? CostTrend::Even : extent.trend) {
+    : config_(config),
+      trend_(target.is_sequential() ? CostTrend::Even : extent.trend),
+      alternates_(target.is_sequential() && extent.trend != CostTrend::Even) {
   const int64_t all_heads = extent.batch * extent.heads;
   const int64_t total = all_heads * extent.tiles;
   const int64_t resident = std::max(target.units * config.blocks_per_unit / config.cluster, 1);
@@ -53,6 +55,10 @@ AttentionSchedule::AttentionSchedule(Arguments& arguments, const Extent& extent,
 
 AttentionWork AttentionSchedule::work_at(Builder& k, const Expr& position) const {
   auto [of_all, tile] = tiles_.divide(k, position);
+  if (alternates_) {
+    tile = k.let("tile", select(equal(tile % 2, 0), tile / 2, tiles_.value - 1 - tile / 2),
+                 Bounds{0, Arguments::kLargestSize});
+  }
   if (is_sorted()) {
     const Expr among_last = k.let("among_last", position - earlier_heads_ * tiles_.value);
     const auto [rank, member] = last_heads_.divide(k, maximum(among_last, 0));

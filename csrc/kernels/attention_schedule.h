@@ -41,6 +41,7 @@ class AttentionSchedule {
 
   AttentionConfig config_;
   CostTrend trend_;
+  bool alternates_;  // between a head's two ends, since each of the host's threads takes a run of blocks
   Expr total_;
   Expr clusters_;
   Divisor heads_;

@@ -125,6 +125,20 @@ void read_operands_in_place(Block& block, const Block& kernel_body) {
   }
 }
 
+// A tile lies in the panels of the first product that takes it as b. One that takes it the other way round gets a copy.
+void repack_operands(Block& body) {
+  std::unordered_map<Buffer, bool> is_transposed;
+  rewrite(body, [&](Stmt& stmt, Block& out) {
+    auto* gemm = stmt.as<Gemm>();
+    if (gemm != nullptr && gemm->b.buffer->scope != Scope::Global &&
+        is_transposed.emplace(gemm->b.buffer, gemm->transpose_b).first->second != gemm->transpose_b) {
+      const Buffer repacked = shared_buffer(gemm->b.buffer->name, gemm->b.buffer->scalar, gemm->b.extents);
+      out.push_back({Copy{std::exchange(gemm->b, repacked), repacked}, stmt.where});
+    }
+    out.push_back(std::move(stmt));
+  });
+}
+
 // Nobody else can reach a block's own memory, so its atomics are a load and a store.
 void expand_shared_atomic(Stmt& stmt, Block& out) {
   auto* store = stmt.as<Store>();
@@ -330,6 +344,7 @@ class Serializer {
 void serialize_tiles(Kernel& kernel, const Target& target) {
   refuse_gpu_features(kernel, target);
   read_operands_in_place(kernel.body, kernel.body);
+  repack_operands(kernel.body);
   Serializer(kernel.body, target).run(kernel.body);
   kernel.threads = 1;
 }

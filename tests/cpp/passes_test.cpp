@@ -333,6 +333,10 @@ Shape stages_of(const Source& source, std::string_view chip) {
   return stages;
 }
 
+TEST(SerializeTiles, MultipliesByATileBothWaysRound) {
+  expect_right(kProduct.with("-> sums\n", "-> sums\n    gemm a, b -> sums transpose_b\n"), {3});
+}
+
 TEST(Pipelines, RunAnyNumberOfIterations) {
   for (const int stages : {0, 1, 2, 3, 4}) {
     const Source source = kProduct.with("stages 3", format("stages {}", stages));
