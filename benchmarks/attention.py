@@ -160,10 +160,9 @@ def device_times(case: Case, peers: dict[str, Attend]) -> tuple[float, float, st
 
 def wall_times(case: Case, device: str, calls: int) -> tuple[float, float, str]:
     operands = case.operands(device)
-    peer = partial(F.scaled_dot_product_attention, **case.sdpa_options())
-    check(case, operands, peer)
-    ours = partial(torch.ops.tile.attention, **case.sdpa_options())
-    runs = (partial(case.run, attend, *operands) for attend in (ours, peer))
+    check(case, operands, partial(F.scaled_dot_product_attention, is_causal=case.causal))
+    functions = (torch.ops.tile.attention, F.scaled_dot_product_attention)
+    runs = (partial(attend, *operands[:4], 0.0, case.causal) for attend in functions)
     ours_time, peer_time = alternate(*(partial(host_microseconds, run, calls) for run in runs))
     return ours_time, peer_time, "default"
 

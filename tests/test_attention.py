@@ -63,6 +63,11 @@ def test_soft_cap(real_device, dtype, softcap):
     check_attention(*qkv(real_device, dtype), softcap=softcap)
 
 
+def test_scores_that_reach_the_soft_cap(device):
+    q, k, v = qkv(device)
+    check_attention(q * 16, k, v, softcap=30.0)
+
+
 def test_alibi_and_sinks(real_device):
     slopes, sinks = torch.tensor([0.5, 0.01], device=real_device), torch.tensor([4, -torch.inf], device=real_device)
     check_attention(*qkv(real_device, torch.float32), alibi_slopes=slopes, sinks=sinks)

@@ -1,6 +1,8 @@
 // LLVM ends the process on an intrinsic that a chip lacks. All used here but the matrix ones exist on every target.
 #include <algorithm>
 
+#include <numbers>
+
 #include "codegen/compilation.h"
 #include "codegen/emitter.h"
 #include "codegen/lld.h"
@@ -60,6 +62,11 @@ class AmdEmitter final : public Emitter {
         case Op::FastLog2: return in_each_lane("llvm.amdgcn.log.f32", x);
         case Op::FastDiv: return ir_.CreateFMul(x, in_each_lane("llvm.amdgcn.rcp.f32", operands[1]));
         case Op::FastExp2: return in_each_lane("llvm.amdgcn.exp2.f32", x);
+        case Op::FastTanh: {
+          const auto number = [&](double value) { return llvm::ConstantFP::get(x->getType(), value); };
+          Value* power = math(Op::FastExp2, {ir_.CreateFMul(x, number(2 * std::numbers::log2e))});
+          return ir_.CreateFSub(number(1), math(Op::FastDiv, {number(2), ir_.CreateFAdd(power, number(1))}));
+        }
         default: break;
       }
     }

@@ -112,6 +112,7 @@ class HostEmitter final : public Emitter {
     llvm::Type* type = operands[0]->getType();
     if (op == Op::Rsqrt) return reciprocal_sqrt(operands[0]);
     if (op == Op::FastLog2) return math(Op::Log2, operands);
+    if (op == Op::FastTanh) return math(Op::Tanh, operands);
     if (op == Op::FastDiv) return ir_.CreateFDiv(operands[0], operands[1]);
     if (op == Op::FastExp2) return fast_exp2(operands[0]);
     const std::string name = math_function_name(op, type);

@@ -117,6 +117,12 @@ class NvidiaEmitter final : public Emitter {
 
   Value* math(Op op, const Values& operands) override {
     llvm::Type* type = operands[0]->getType()->getScalarType();
+    if (op == Op::FastTanh) {
+      // The flag is what selects tanh.approx.
+      const llvm::IRBuilderBase::FastMathFlagGuard restores(ir_);
+      ir_.getFastMathFlags().setApproxFunc();
+      return map_lanes(ir_, operands, 1, [&](const Values& lane) { return call("llvm.tanh.f32", type, lane); });
+    }
     const bool is_native = op >= Op::FastExp2;
     const char* native = op == Op::FastExp2   ? "llvm.nvvm.ex2.approx.ftz.f32"
                          : op == Op::FastLog2 ? "llvm.nvvm.lg2.approx.ftz.f"

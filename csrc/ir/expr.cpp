@@ -27,7 +27,7 @@ constexpr auto kOpNames = std::to_array<std::string_view>(
      "erf",           "tan",       "asin",         "acos",       "atan",        "sinh",
      "cosh",          "asinh",     "acosh",        "atanh",      "exp10",       "log10",
      "erfc",          "pow",       "atan2",        "fmod",       "copy_sign",   "fma",
-     "fast_exp2",     "fast_log2", "fast_div",     "exchange"});
+     "fast_exp2",     "fast_log2", "fast_tanh",    "fast_div",   "exchange"});
 static_assert(kOpNames.size() == static_cast<size_t>(Op::Exchange) + 1);
 
 constexpr int64_t kMostBlocks = std::numeric_limits<int32_t>::max();

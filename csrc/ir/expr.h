@@ -68,6 +68,7 @@ enum class Op : uint8_t {
   Pow, Atan2, Fmod /* with the sign of the dividend */, CopySign, Fma,
   FastExp2,  // f32, within 2 ulp, flushing denormal results to zero
   FastLog2,  // f32, within 2 ulp or 2^-22, and may take a denormal for zero
+  FastTanh,  // f32, within 2^-11 of its size or 2^-22
   FastDiv,   // f32, within 3 ulp if the divisor's size is from 2^-126 to 2^126, and may take a denormal for zero
 
   Exchange,  // only for atomics: the new value replaces the old

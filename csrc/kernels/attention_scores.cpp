@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <numbers>
 #include <utility>
 
 #include "kernels/attention_operands.h"
@@ -53,34 +52,27 @@ void add_band(AttentionBuilder& attention, AttentionHooks& hooks) {
 }
 
 void add_softcap(AttentionBuilder& attention, AttentionHooks& hooks) {
-  // Through an exponential, scores are off by about 2^-22 times the cap. Rounding the weights to 16 bits hides that.
+  // The quick tanh is as good as rounding scores to f16, as long as the cap does not magnify its error near zero.
   constexpr double kLargestQuickCap = 256;
-  const double value = attention.problem.options.softcap;
+  const AttentionProblem& problem = attention.problem;
+  const double value = problem.options.softcap;
   if (value == 0) return;
-  Arguments& arguments = attention.arguments;
-  const Expr cap = arguments.real("cap", value);
-  if (attention.problem.sizes.scalar == Scalar::F32 || value > kLargestQuickCap) {
-    const Expr inverse = arguments.real("inverse_cap", 1 / value);
-    const auto tanh = [=](const Expr& score) { return apply(Op::Tanh, {score * inverse}); };
-    append_step(
-        hooks, [=](Builder&, const ScoreIndex&, const Expr& score) { return cap * tanh(score); },
-        [=](Builder& b, const ScoreIndex&, const Expr& score, const Expr& gradient) {
-          const Expr t = b.let("tanh", tanh(score));
-          return gradient * apply(Op::Fma, {-t, t, 1});
-        });
+  const Op op = problem.sizes.scalar != Scalar::F32 && value <= kLargestQuickCap ? Op::FastTanh : Op::Tanh;
+  const Expr cap = attention.arguments.real("cap", value);
+  // The scale can divide by the cap too. In the backward pass, that would magnify gradients before they are rounded.
+  const double joint_scale = problem.options.scale / value;
+  if (!attention.is_backward() && !hooks.score_mod && std::isnormal(static_cast<float>(joint_scale))) {
+    hooks.scale = attention.arguments.real("scale_over_cap", joint_scale);
+    append_step(hooks, [=](Builder&, const ScoreIndex&, const Expr& score) { return cap * apply(op, {score}); });
     return;
   }
-  // tanh(x) = 1 - 2 * share, where share = 1 / (1 + exp(2 * x)).
-  const Expr rate = arguments.real("cap_rate", 2 * std::numbers::log2e / value);
-  const auto share = [=](const Expr& score) {
-    return apply(Op::FastDiv, {1, 1 + apply(Op::FastExp2, {score * rate})});
-  };
+  const Expr inverse = attention.arguments.real("inverse_cap", 1 / value);
+  const auto tanh = [=](const Expr& score) { return apply(op, {score * inverse}); };
   append_step(
-      hooks,
-      [=](Builder&, const ScoreIndex&, const Expr& score) { return apply(Op::Fma, {share(score), -2 * cap, cap}); },
+      hooks, [=](Builder&, const ScoreIndex&, const Expr& score) { return cap * tanh(score); },
       [=](Builder& b, const ScoreIndex&, const Expr& score, const Expr& gradient) {
-        const Expr s = b.let("share", share(score));
-        return gradient * s * apply(Op::Fma, {s, -4, 4});
+        const Expr t = b.let("tanh", tanh(score));
+        return gradient * apply(Op::Fma, {-t, t, 1});
       });
 }
 

@@ -9,6 +9,12 @@
 namespace tile::sim {
 namespace {
 
+double round_to_bits(double value, int bits) {
+  int exponent = 0;
+  const double fraction = std::frexp(value, &exponent);
+  return std::ldexp(std::nearbyint(std::ldexp(fraction, bits)), exponent - bits);
+}
+
 template <class Real>
 Real unpack(Word word) {
   if constexpr (sizeof(Real) == 4) {
@@ -97,6 +103,8 @@ void compute_real(Op op, int lanes, Word* out, const Word* a, const Word* b, con
     case Op::Log10: return library(std::log10);
     case Op::Erfc: return library(std::erfc);
     case Op::Exp10: return library([](double x) { return std::pow(10.0, x); });
+    // As coarse as the hardware may be.
+    case Op::FastTanh: return library([](double x) { return round_to_bits(std::tanh(x), 11); });
     case Op::FastExp2: return library([](double x) { return x < -126 ? 0 : std::exp2(x); });
     case Op::Fma:
       for (int i = 0; i < lanes; ++i) {
