@@ -1,6 +1,5 @@
 // LLVM ends the process on an intrinsic that a chip lacks. All used here but the matrix ones exist on every target.
 #include <algorithm>
-
 #include <numbers>
 
 #include "codegen/compilation.h"

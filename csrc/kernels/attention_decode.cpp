@@ -63,8 +63,7 @@ class Decoder {
     const auto [batch, head] = arguments_.divisor("merged_heads", sizes_.heads).divide(k, of_batch);
     const KeyPieces::Cut cut = pieces_.of(k, batch);
     k.when(cut.count > 1, [&] { merge_row(k, cut, locate(k, hooks_, batch), head, query); });
-    const int64_t rows =
-        pieces_.slots == 0 || config.variant ? 0 : sizes_.batch * sizes_.heads * sizes_.queries;  // TUNING: variant
+    const int64_t rows = pieces_.slots == 0 ? 0 : sizes_.batch * sizes_.heads * sizes_.queries;
     return {.name = "attention_merge_pieces",
             .grid = {arguments_.size("merged_rows", rows, 0), 1, 1},
             .threads = config.merge_threads,

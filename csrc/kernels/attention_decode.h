@@ -22,7 +22,6 @@ struct DecodeConfig : AttentionConfig {
   int64_t blocks = 1;       // that fill the chip
   int64_t fewest_keys = 1;  // that are worth a piece
   int merge_threads = 256;
-  int variant = 0;  // TUNING
 };
 
 DecodeConfig choose_decode_config(const AttentionSizes& sizes, const KeyStorage& storage, const Target& target);

@@ -1,6 +1,4 @@
 #include <algorithm>
-#include <cstdio>
-#include <cstdlib>
 
 #include "kernels/attention_config_host.h"
 #include "kernels/attention_decode.h"
@@ -45,12 +43,6 @@ DecodeConfig on_gpu(const AttentionSizes& sizes, const KeyStorage& storage, cons
   config.stages = std::min(stages(), kMostStages);
   config.blocks = int64_t{target.units} * config.blocks_per_unit;
   config.fewest_keys = 128;
-  if (const char* text = std::getenv("TILE_DECODE")) {  // TUNING
-    int blocks = 0;
-    std::sscanf(text, "%d %d %d %d %d %d %d %d", &config.tile_queries, &config.tile_keys, &config.threads,
-                &config.stages, &config.blocks_per_unit, &blocks, &config.merge_threads, &config.variant);
-    config.blocks = blocks;
-  }
   return config;
 }
 
