@@ -99,6 +99,15 @@ def test_boolean_mask_with_rows_that_see_nothing(device):
     assert (out[1, :, 60:] == 0).all()
 
 
+def test_a_mask_of_keys_alone_skips_tiles_anywhere(device):
+    mask = torch.rand(3, 1, 1, 2200, device=device) < 0.7
+    mask[0, ..., :128] = True
+    mask[0, ..., 128:2100] = False
+    mask[1, ..., 200:] = False
+    mask[2] = False
+    check_attention(*qkv(device, batch=(3,), heads=1, queries=20, keys=2200), mask)
+
+
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float16], ids=str)
 def test_long_aligned_mask(device, dtype):
     mask = (torch.randn(1, 1, 256, 144) * 2).floor().to(device, dtype)

@@ -68,8 +68,10 @@ NATIVE_ON_AMD = {
 
 
 def test_fast_tanh(device):
-    x = torch.cat([torch.randn(250) * torch.logspace(-6, 2, 250), torch.tensor([0, 1e38, -1e38, 1, torch.inf, torch.nan])])
-    y = run("parallel (i) over [256] { y[i] = fast_tanh(x[i]) }", device, x=x, y=torch.empty(256))["y"]
+    x = torch.cat(
+        [torch.randn(250) * torch.logspace(-6, 2, 250), torch.tensor([0, 1e38, -1e38, 1, torch.inf, torch.nan])]
+    )
+    y = run("parallel (i) over [256] { y[i] = fast_tanh(x[i]) }", device, x=x, y=torch.empty(256))
     torch.testing.assert_close(y.double(), x.double().tanh(), rtol=2**-11, atol=2**-22, equal_nan=True)
 
 

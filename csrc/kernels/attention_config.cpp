@@ -83,12 +83,10 @@ AttentionConfig forward_by_warpgroups(const AttentionSizes& sizes, const Target&
 
 }  // namespace
 
-AttentionConfig choose_forward_config(const AttentionSizes& sizes, const AttentionHooks& /*hooks*/,
-                                      const Target& target) {
+AttentionConfig choose_forward_config(const AttentionSizes& sizes, const Target& target) {
   if (target.is_sequential()) return config_on_host(sizes);
-  AttentionConfig config = has_warpgroup_products(sizes.scalar, target) ? forward_by_warpgroups(sizes, target)
-                                                                        : forward_by_waves(sizes, target);
-  return config;
+  return has_warpgroup_products(sizes.scalar, target) ? forward_by_warpgroups(sizes, target)
+                                                      : forward_by_waves(sizes, target);
 }
 
 bool adds_atomically(const AttentionSizes& sizes, const Target& target) {

@@ -20,7 +20,7 @@ struct AttentionConfig {
   bool overlap = false;     // the softmax of one step runs beside the last step's product, at a cost in registers
 };
 
-AttentionConfig choose_forward_config(const AttentionSizes& sizes, const AttentionHooks& hooks, const Target& target);
+AttentionConfig choose_forward_config(const AttentionSizes& sizes, const Target& target);
 
 // Whether the queries' gradient is best added up atomically, rather than by a kernel of its own.
 bool adds_atomically(const AttentionSizes& sizes, const Target& target);

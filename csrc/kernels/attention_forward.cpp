@@ -12,7 +12,7 @@ void add_attention_forward(Program& program, Arguments& arguments, const Attenti
   if (sizes.queries <= kMostDecodedQueries) {
     return add_attention_decode(program, arguments, sizes, tensors, hooks, target);
   }
-  const AttentionConfig config = choose_forward_config(sizes, hooks, target);
+  const AttentionConfig config = choose_forward_config(sizes, target);
   const int64_t cluster_queries = int64_t{config.tile_queries} * config.cluster;
   const VisitPlan plan(program, arguments, sizes, hooks, Streamed::Keys, cluster_queries, config.tile_keys);
   const Divisor group = arguments.divisor("group", sizes.heads / sizes.key_heads);

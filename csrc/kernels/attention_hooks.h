@@ -41,6 +41,7 @@ struct MaskMod {
   std::function<Expr(Builder&, const ScoreIndex&)> sees;
   bool by_batch = true;  // whether the answer may differ between sequences
   bool by_head = true;
+  bool by_query = true;
 };
 
 // Any hook but `locate` may be empty. Scores are f32.

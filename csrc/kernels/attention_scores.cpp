@@ -122,7 +122,7 @@ void add_mask(AttentionBuilder& attention, AttentionHooks& hooks) {
   const BroadcastTensor mask =
       attention.broadcast(kMask, {attention.batch, attention.queries.heads, attention.queries.longest, columns}, lanes);
   hooks.mask_mod = {[=](Builder&, const ScoreIndex& at) { return mask(position(at)); }, mask.varies_along(0),
-                    mask.varies_along(1)};
+                    mask.varies_along(1), mask.varies_along(2)};
   if (operand.scalar == Scalar::Bool) return;
   const auto added = [=](const ScoreIndex& at) { return cast(Scalar::F32, mask(position(at))); };
   hooks.mask_mod.sees = [=](Builder&, const ScoreIndex& at) { return !equal(added(at), -kInfinity); };

@@ -13,6 +13,10 @@ Expr diagonal(const Band& band, const Sequence& sequence) {
   return band.bottom_right ? sequence.keys.count - sequence.queries.count : Expr(0);
 }
 
+Expr kind_of(Builder& k, const AttentionHooks& hooks, const ScoreIndex& index) {
+  return select(index.query < index.sequence.queries.count, select(is_seen(k, hooks, index), kSeen, kHidden), 0);
+}
+
 }  // namespace
 
 Expr first_row(Builder& k, const Expr& tile, int64_t rows) {
@@ -85,8 +89,17 @@ VisitPlan::VisitPlan(Program& program, Arguments& arguments, const AttentionSize
   const Buffer kinds = dense_global_buffer("tile_kinds", Scalar::U8, {lines, length});
   lists_ = dense_global_buffer("tile_lists", Scalar::I32, {lines, length + 1});
   program.workspaces.insert(program.workspaces.end(), {kinds, lists_});
-  program.kernels.push_back(classify(kinds, arguments, counts));
-  program.kernels.push_back(list(kinds));
+  if (keys_stream && !hooks.mask_mod.by_query && !hooks.band.before.defined() && !hooks.band.after.defined()) {
+    program.kernels.push_back(classify_keys_and_list(kinds));
+  } else {
+    program.kernels.push_back(classify(kinds, arguments, counts));
+    program.kernels.push_back(list(kinds));
+  }
+}
+
+VisitPlan::Line VisitPlan::line_at(Builder& k, const Expr& line) const {
+  return {locate(k, hooks_, k.let("batch", line / own_tiles_ / heads_)), k.let("head", line / own_tiles_ % heads_),
+          first_row(k, line % own_tiles_, own_rows_)};
 }
 
 Kernel VisitPlan::classify(const Buffer& kinds, Arguments& arguments, const Shape& counts) const {
@@ -97,15 +110,12 @@ Kernel VisitPlan::classify(const Buffer& kinds, Arguments& arguments, const Shap
   const Buffer kind = fragment_buffer("kind", Scalar::I32, {1});
   Builder k;
   const auto [line, tile] = arguments.divisor("mask_line_tiles", counts[3]).divide(k, block_index());
-  const Sequence sequence = locate(k, hooks_, k.let("batch", line / own_tiles_ / heads_));
-  const Expr head = k.let("head", line / own_tiles_ % heads_);
-  const Expr own_first = first_row(k, line % own_tiles_, own_rows_);
+  const Line own = line_at(k, line);
   const Expr first = first_row(k, tile, streamed_rows_);
   k.parallel(shape, [&](const Exprs& at) {
-    const ScoreIndex index = {sequence, head, (keys_stream ? own_first : first) + at[0],
-                              (keys_stream ? first : own_first) + at[1]};
-    k.store(by_score, at,
-            select(index.query < sequence.queries.count, select(is_seen(k, hooks_, index), kSeen, kHidden), 0));
+    const ScoreIndex index = {own.sequence, own.head, (keys_stream ? own.first : first) + at[0],
+                              (keys_stream ? first : own.first) + at[1]};
+    k.store(by_score, at, kind_of(k, hooks_, index));
   });
   k.reduce(Op::Or, by_score, 0, by_key);
   k.reduce(Op::Or, by_key, 0, kind);
@@ -118,26 +128,46 @@ Kernel VisitPlan::classify(const Buffer& kinds, Arguments& arguments, const Shap
 
 Kernel VisitPlan::list(const Buffer& kinds) const {
   constexpr int kLines = 64;
-  const Buffer count = local_buffer("count", Scalar::I32);
   Builder k;
-  k.parallel({kLines}, [&](const Exprs& at) {
-    const Expr line = block_index() * kLines + at[0];
-    k.store(count, {0}, 0);
-    // Stays where the mask hides everything.
-    k.store(lists_, {line, 1}, 1);
-    k.loop(0, kinds->shape[1], 1, [&](const Expr& tile) {
-      const Expr kind = k.let("kind", cast(Scalar::I32, load(kinds, {line, tile})));
-      k.when(equal(kind % 2, kSeen), [&] {
-        k.store(count, {0}, load(count, {0}) + 1);
-        k.store(lists_, {line, load(count, {0})}, tile * 2 + kind / kHidden);
-      });
-    });
-    k.store(lists_, {line, 0}, load(count, {0}));
-  });
+  k.parallel({kLines}, [&](const Exprs& at) { list_line(k, kinds, block_index() * kLines + at[0]); });
   return {.name = "attention_list_tiles",
           .grid = {ceil_div(kinds->shape[0], kLines), 1, 1},
           .threads = kLines,
           .body = k.finish()};
+}
+
+Kernel VisitPlan::classify_keys_and_list(const Buffer& kinds) const {
+  constexpr int64_t kTilesAtOnce = 16;
+  const Buffer by_key = fragment_buffer("by_key", Scalar::I32, {kTilesAtOnce, streamed_rows_});
+  const Buffer kind = fragment_buffer("kind", Scalar::I32, {kTilesAtOnce});
+  Builder k;
+  const Line own = line_at(k, block_index());
+  k.loop(0, kinds->shape[1], kTilesAtOnce, [&](const Expr& tile) {
+    const Expr first = first_row(k, tile, streamed_rows_);
+    k.parallel(by_key->constant_shape(), [&](const Exprs& at) {
+      const Expr key = first + at[0] * streamed_rows_ + at[1];
+      k.store(by_key, at, kind_of(k, hooks_, {own.sequence, own.head, own.first, key}));
+    });
+    k.reduce(Op::Or, by_key, 1, kind);
+    k.parallel({kTilesAtOnce}, [&](const Exprs& at) { k.store(kinds, {block_index(), tile + at[0]}, load(kind, at)); });
+  });
+  k.parallel({1}, [&](const Exprs&) { list_line(k, kinds, block_index()); });
+  return {.name = "attention_list_key_tiles", .grid = {kinds->shape[0], 1, 1}, .threads = 256, .body = k.finish()};
+}
+
+void VisitPlan::list_line(Builder& k, const Buffer& kinds, const Expr& line) const {
+  const Buffer count = local_buffer("count", Scalar::I32);
+  k.store(count, {0}, 0);
+  // Stays where the mask hides everything.
+  k.store(lists_, {line, 1}, 1);
+  k.loop(0, kinds->shape[1], 1, [&](const Expr& tile) {
+    const Expr kind = k.let("kind", cast(Scalar::I32, load(kinds, {line, tile})));
+    k.when(equal(kind % 2, kSeen), [&] {
+      k.store(count, {0}, load(count, {0}) + 1);
+      k.store(lists_, {line, load(count, {0})}, tile * 2 + kind / kHidden);
+    });
+  });
+  k.store(lists_, {line, 0}, load(count, {0}));
 }
 
 Visits VisitPlan::of(Builder& k, const Sequence& sequence, const Expr& head, const Expr& own_tile) const {

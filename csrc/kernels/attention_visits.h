@@ -47,8 +47,19 @@ class VisitPlan {
   Visits of(Builder& k, const Sequence& sequence, const Expr& head, const Expr& own_tile) const;
 
  private:
+  // The tiles that stream past one own tile.
+  struct Line {
+    Sequence sequence;
+    Expr head;
+    Expr first;  // of the own rows
+  };
+
+  Line line_at(Builder& k, const Expr& line) const;
   Kernel classify(const Buffer& kinds, Arguments& arguments, const Shape& counts) const;
   Kernel list(const Buffer& kinds) const;
+  // Both in one, where any query speaks for all.
+  Kernel classify_keys_and_list(const Buffer& kinds) const;
+  void list_line(Builder& k, const Buffer& kinds, const Expr& line) const;
 
   const AttentionHooks& hooks_;
   Streamed streamed_;

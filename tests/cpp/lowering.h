@@ -86,6 +86,8 @@ class After {
 
 inline After lowered(const Source& source, std::string_view chip) { return {"collect-parameters", source, chip}; }
 
-inline auto refuses(const std::string& message) { return ::testing::ThrowsMessage<Error>(::testing::HasSubstr(message)); }
+inline auto refuses(const std::string& message) {
+  return ::testing::ThrowsMessage<Error>(::testing::HasSubstr(message));
+}
 
 }  // namespace tile::testing
