@@ -27,14 +27,16 @@ inline void expect_right(const Source& source, const Shape& scalars = {}, const 
   }
 }
 
-// A kernel as one pass leaves it.
+// The kernel named "k", as one pass leaves it.
 class After {
  public:
   After(std::string_view pass, const Source& source, std::string_view chip) {
     lower(parse_program(source.text, "test"), gpu_target(chip), [&](std::string_view name, const Program& program) {
-      if (name == pass) kernel = program.kernels[0];
+      for (const Kernel& each : program.kernels) {
+        if (name == pass && each.name == "k") kernel = each;
+      }
     });
-    EXPECT_FALSE(kernel.name.empty()) << "no pass is named " << pass;
+    EXPECT_FALSE(kernel.name.empty()) << "no kernel \"k\" went through " << pass;
   }
 
   template <class Node>

@@ -205,5 +205,21 @@ TEST(Clusters, NoBlockIsLeftWithPartOfItsOwnFragment) {
                                                 "must span the cluster too"));
 }
 
+TEST(AddThreads, OnlyWhereFragmentsWouldSpillAndNothingCountsThreads) {
+  const Source source = {R"(
+tensor x: f32[128, 256]
+tensor y: f32[128, 256]
+kernel "k" threads 128 {
+  fragment held: f32[128, 256]
+  copy x -> held
+  copy held -> y
+})"};
+  const auto threads = [](const Source& variant) { return After("add-threads", variant, "sm_80").kernel.threads; };
+  expect_right(source);
+  EXPECT_EQ(threads(source), 256);
+  EXPECT_EQ(threads(source.with("threads 128", "threads 256")), 256);
+  EXPECT_EQ(threads(source.with("  copy held", "  y[0, thread_index()] = 1.0\n  copy held")), 128);
+}
+
 }  // namespace
 }  // namespace tile::testing

@@ -4,9 +4,11 @@
 namespace tile::testing {
 namespace {
 
+using ::testing::Contains;
 using ::testing::Each;
 using ::testing::ElementsAre;
 using ::testing::IsEmpty;
+using ::testing::Not;
 
 // Pipelines.
 
@@ -197,6 +199,81 @@ TEST(SpecializeWarps, MulticastsWhatTheBlocksOfAClusterBothRead) {
   };
   EXPECT_THAT(multicast(source), ElementsAre(false, true));
   EXPECT_THAT(multicast(source.with("to steps", "to steps + block_index(0)")), ElementsAre(false, false));
+}
+
+TEST(SpecializeWarps, PutsTwoLoneWarpgroupsOnAUnit) {
+  EXPECT_EQ(lowered(kProduct, "sm_90a").kernel.blocks_per_unit, 2);
+  EXPECT_EQ(lowered(kProduct.with("stages 3", "stages 20"), "sm_90a").kernel.blocks_per_unit, 1);
+}
+
+// Each block takes one tile of y after another.
+const Source kPersistent = {R"(
+scalar tiles: i32 in 0..7
+tensor x: f16[448, 128]
+tensor w: f16[128, 64]
+tensor y: f32[448, 64]
+tensor drawn: i32[1]
+kernel "clear" threads 64 { parallel (i) over [1] { drawn[i] = 0 } }
+kernel "k" grid [2] threads 128 {
+  shared a: f16[64, 64]
+  shared b: f16[64, 64]
+  fragment sums: f32[64, 64]
+  for tile = block_index(0) to tiles step 2 pipelined stages 1 tickets drawn {
+    for k = 0 to 2 pipelined stages 2 {
+      copy x[tile * 64 +: 64, k * 64 +: 64] -> a
+      copy w[k * 64 +: 64, 0 +: 64] -> b
+      gemm a, b -> sums accumulate 0 < k
+    }
+    parallel (i, j) over [64, 64] { y[tile * 64 + i, j] = sums[i, j] }
+  }
+}
+kernel "forget" threads 64 { parallel (i) over [1] { drawn[i] = 0 } })"};
+
+TEST(SpecializeWarps, BlocksDrawEachIterationOnce) {
+  const Source counting = kPersistent.with("= sums[i, j]", "= sums[i, j] atomic add");
+  for (const int tiles : {0, 1, 2, 7}) expect_right(counting, {tiles});
+  const After after("specialize-warps", counting, "sm_90a");
+  EXPECT_TRUE(writes(after.all<Roles>().at(0).roles.at(1).body, after.buffer("drawn")));
+}
+
+TEST(StageStores, EachWaveStoresOrAddsItsOwnRows) {
+  const Source adding = kPersistent.with("= sums[i, j]", "= sums[i, j] atomic add");
+  const Source narrow = kPersistent.with("y: f32", "y: f16").with("= sums[i, j]", "= f16(sums[i, j])");
+  expect_right(narrow, {7});
+  EXPECT_THAT(lowered(narrow, "sm_90a").all(Opcode::BulkStore), Not(IsEmpty()));
+  EXPECT_THAT(lowered(adding, "sm_90a").all(Opcode::BulkAdd), Not(IsEmpty()));
+  for (const Source* source : {&narrow, &adding}) {
+    EXPECT_THAT(lowered(*source, "sm_90a").lines_with(Opcode::Barrier), Not(Contains(source->line("y[tile"))));
+  }
+}
+
+TEST(TakeTurns, OnlyWhereExponentialsCanHideBehindProducts) {
+  const Source source = {R"(
+scalar steps: i32 in 0..4
+tensor x: f16[128, 256]
+tensor w: f16[256, 64]
+tensor y: f32[128, 64]
+kernel "k" threads 256 {
+  shared a: f16[128, 64]
+  shared b: f16[64, 64]
+  fragment first: f32[128, 64]
+  fragment sums: f32[128, 64]
+  parallel (i, j) over [128, 64] { sums[i, j] = 0.0 }
+  for k = 0 to steps pipelined stages 2 {
+    copy x[0 +: 128, k * 64 +: 64] -> a
+    copy w[k * 64 +: 64, 0 +: 64] -> b
+    gemm a, b -> first accumulate false async
+    gemm a, b -> sums transpose_b async
+    gemm_wait on first
+    parallel (i, j) over [128, 64] { first[i, j] = exp2(min(max(first[i, j], 0.0), 3.0)) }
+    gemm_wait on sums
+    parallel (i, j) over [128, 64] { sums[i, j] = sums[i, j] + first[i, j] }
+  }
+  copy sums -> y
+})"};
+  for (const int steps : {0, 1, 4}) expect_right(source, {steps}, {"sm_90a"});
+  EXPECT_THAT(After("take-turns", source, "sm_90a").all(Opcode::BarrierArrive), Not(IsEmpty()));
+  EXPECT_THAT(After("take-turns", source.with("exp2(", "("), "sm_90a").all(Opcode::BarrierArrive), IsEmpty());
 }
 
 }  // namespace

@@ -168,6 +168,7 @@ class Interpreter {
       case Op::Load: return value(args[0]) != 0 ? read(expr->buffer, integers(args, 1)) : 0;
       case Op::Cast: return cast_to(expr->type.scalar, args[0]->type.scalar, value(args[0]));
       case Op::Not: return 1 - value(args[0]);
+      case Op::Exp2: return std::exp2(value(args[0]));
       case Op::Select: {
         const std::array<double, 2> choices = {value(args[2]), value(args[1])};
         return choices[value(args[0]) != 0 ? 1 : 0];
