@@ -6,6 +6,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import torch_tile
+from torch_tile._explain import record
 
 
 def random(*shape, device="cpu", dtype=torch.float32):
@@ -61,8 +62,30 @@ def check(fn, make_args, *, exact=False):
 def check_fused(fn, make_args, **options):
     """The same, and nothing is left to ATen."""
     report = check(fn, make_args, **options)
-    assert report.fallbacks == {}
+    assert report.fallbacks == {}, report
     assert report.kernels
+    return report
+
+
+def check_accurate(fn, *args):
+    """Results and gradients are within twice eager's RMS error against float64, plus one unit in the last place."""
+
+    def observe(run, widen=lambda x: x):
+        inputs = [widen(x.detach()).requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in args]
+        outputs = _tensors(run(*inputs))
+        _backward(outputs)
+        return [x.detach() for x in outputs] + [x.grad for x in inputs if x.requires_grad]
+
+    # Eager's CPU kernels keep some sums in float64, which a GPU's do not.
+    last_places = 1 if torch_tile._C.current_simulation() is None else 2
+    report = record(lambda: observe(torch.compile(fn, backend="tile", fullgraph=True)))
+    for ours, eager, exact in zip(report.result, observe(fn), observe(fn, torch.Tensor.double), strict=True):
+        assert (ours.dtype, ours.shape) == (eager.dtype, eager.shape)
+        is_finite = exact.isfinite()
+        torch.testing.assert_close(ours[~is_finite], eager[~is_finite], equal_nan=True)
+        our_error, eager_error, size = (x[is_finite].norm() for x in (ours - exact, eager - exact, exact))
+        assert our_error <= 2 * eager_error + last_places * torch.finfo(ours.dtype).eps * size
+    assert report.fallbacks == {}, report
     return report
 
 

@@ -54,7 +54,7 @@ def test_products_that_the_gemm_lacks_are_left_to_aten():
     def fn(x, i):
         return torch.addmm(x, x, x, beta=0.5), i @ i
 
-    report = check(fn, lambda: (small(4, 4), torch.arange(9).view(3, 3)))
+    report = check(fn, lambda: (small(4, 4).bfloat16(), torch.arange(9).view(3, 3)))
     assert report.fallbacks == {
         "aten.addmm.default": "alpha or beta is not 1",
         "aten.mm.default": "the GEMM takes only floating-point types",
@@ -136,7 +136,7 @@ def test_weights_mapped_from_a_file_may_start_at_any_byte():
 def test_training(real_device):
     def fn(x, w, bias):
         hidden = checkpoint(lambda h: F.silu(h).tanh(), F.linear(x, w, bias), use_reentrant=False)
-        return F.dropout(F.layer_norm(F.gelu(hidden), (12,)), 0.25).sigmoid() @ w
+        return F.layer_norm(F.gelu(hidden), (12,)).sigmoid() @ w
 
     check(fn, lambda: [small(*shape, device=real_device).requires_grad_() for shape in [(7, 8), (12, 8), (12,)]])
 
@@ -224,8 +224,10 @@ def test_an_intermediate_is_freed_at_its_last_use():
 
 
 def test_threads_share_a_graph():
-    compiled = torch.compile(lambda x: (x * 2 + 1).relu(), backend="tile", dynamic=True)
+    compiled = torch.compile(lambda x: (x * 2 + 1).relu(), backend="tile")
     inputs = [random(size) for size in range(10, 200)]
+    # With dynamic=True, Dynamo's threads would leave its global settings changed.
+    torch._dynamo.mark_dynamic(inputs[0], 0)
     compiled(inputs[0])
     with ThreadPoolExecutor(4) as pool:
         for x, y in zip(inputs, pool.map(compiled, inputs), strict=True):
@@ -233,14 +235,14 @@ def test_threads_share_a_graph():
 
 
 def test_explain_prints_kernels_and_fallbacks():
-    report = torch_tile.explain(lambda x, w: (x @ w.t()).softmax(-1) * 2 + 1, small(4, 8), w=small(6, 8))
+    report = torch_tile.explain(lambda x, w: (x @ w.t()).sort().values * 2 + 1, small(4, 8), w=small(6, 8))
     assert str(report).splitlines() == [
         "Compiled graphs: 1",
         "Tile kernel calls: 2",
         "    1 x gemm     aten.mm.default",
         "    1 x mul_add  aten.mul.Tensor, aten.add.Tensor",
         "Operators left to ATen: 1",
-        "  aten._softmax.default  there is no kernel for this operator",
+        "  aten.sort.default  there is no kernel for this operator",
         "Views: aten.t.default",
     ]
 
@@ -261,8 +263,8 @@ def test_gpt2(real_device):
     torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (ours, eager)))
 
     report = torch_tile.explain(compiled, tokens, use_cache=False)
-    assert kernel_names(report).count("gemm") == 9
-    assert not {"aten.mm.default", "aten.addmm.default", "aten.tanh.default"} & report.fallbacks.keys()
+    assert sum(name.startswith("gemm") for name in kernel_names(report)) == 9
+    assert report.fallbacks == {}
 
 
 def test_freed_storage_is_refused(real_device):

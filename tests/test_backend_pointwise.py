@@ -150,7 +150,6 @@ LAYOUTS = {
     "sliced": lambda r: (r(9, 80)[1:, 3:67], r(8, 128)[:, ::2]),
     "expanded": lambda r: (r(1, 16).expand(40, 16), r(40, 1).expand(40, 16)),
     "no_dimensions": lambda r: (r(), r()),
-    "empty": lambda r: (r(0, 4), r(4)),
     "many_blocks": lambda r: (r(40_001), r(1)),
 }
 
@@ -193,8 +192,8 @@ def test_sizes_and_numbers_that_change_are_operands(real_device):
 @pytest.mark.parametrize(
     ("fn", "op", "reason"),
     [
-        (lambda x: x.int(), "aten._to_copy.default", "beyond the integer's range"),
-        (lambda x: x // 0.3, "aten.floor_divide.default", "only integers over a constant"),
+        (lambda x: x[:0] + 1, "aten.add.Tensor", "its result is empty"),
+        (lambda x: x.half() // 0.3, "aten.floor_divide.default", "rounds this quotient unevenly"),
         (lambda x: (x > 0).byte() < 300, "aten.lt.Scalar", "300 overflows u8"),
         (lambda x: x * 2j, "aten.mul.Tensor", "runs in Python"),
         (lambda x: x.cfloat().neg(), "aten.neg.default", "lack one of its dtypes"),

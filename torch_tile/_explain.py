@@ -52,13 +52,17 @@ def _table(heading: str, rows: list[tuple[str, str]]) -> list[str]:
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Calls `fn` once under `torch.compile(backend="tile")`, and reports what ran as our kernels and what did not."""
-    from torch_tile._executor import Effect
     from torch_tile.backend import compile_graph
 
+    return record(lambda: torch.compile(fn, backend=compile_graph)(*args, **kwargs))
+
+
+def record(action: Callable[[], Any]) -> Report:
+    """Reports the compiled graphs that run during `action`, which is itself left as it is."""
     runs: list[Executor] = []
     listeners.append(runs)
     try:
-        result = torch.compile(fn, backend=compile_graph)(*args, **kwargs)
+        result = action()
     finally:
         listeners[:] = [each for each in listeners if each is not runs]
 
@@ -66,10 +70,10 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     reasons: dict[str, set[str]] = {}
     views: set[str] = set()
     for executor in runs:
-        for kernel, ops, reason, effect in executor.describe():
+        for kernel, ops, reason, is_view in executor.describe():
             if kernel is not None:
                 kernels[kernel, tuple(ops)] += 1
-            elif effect == Effect.VIEW:
+            elif is_view:
                 views.update(ops)
             else:
                 reasons.setdefault(ops[0], set()).add(reason)

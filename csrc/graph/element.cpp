@@ -29,10 +29,18 @@ bool fits(const Argument& constant, double value, Scalar scalar) {
 
 }  // namespace
 
+void decline(std::string reason) { throw Declined(reason); }
+
 Expr convert(Scalar scalar, const Expr& value) {
   const Scalar from = value->type.scalar;
   if (from == scalar) return value;
   return cast(scalar, is_half_type(scalar) || is_half_type(from) ? cast(Scalar::F32, value) : value);
+}
+
+Expr literal_value(const Argument& argument) {
+  if (const auto* flag = argument.as<bool>()) return constant(Scalar::Bool, *flag ? 1 : 0);
+  if (const auto* integer = argument.as<int64_t>()) return constant(Scalar::I64, *integer);
+  return real_constant(Scalar::F64, argument.literal().value());
 }
 
 bool comes_from_host(const Graph& graph, const Argument& argument, const std::string& device) {
@@ -41,10 +49,11 @@ bool comes_from_host(const Graph& graph, const Argument& argument, const std::st
   return argument.as<Expr>() != nullptr;
 }
 
-Element::Element(const Graph& graph, const Node& node, Read read)
+Element::Element(const Graph& graph, const Node& node, Read read, Check check)
     : graph_(graph),
       node_(node),
       read_(read),
+      check_(check),
       result_(graph.type(node.results.front())),
       common_(node.promoted.value_or(graph.scalar(node.results.front()))),
       math_(is_half_type(common_) ? Scalar::F32 : common_) {}
@@ -55,26 +64,23 @@ bool Element::from_host(int position) const {
 
 Expr Element::raw(int position) const {
   const Argument& given = argument(position);
-  if (const auto* flag = given.as<bool>()) return constant(Scalar::Bool, *flag ? 1 : 0);
-  if (const auto* integer = given.as<int64_t>()) return constant(Scalar::I64, *integer);
-  if (const auto* real = given.as<double>()) return real_constant(Scalar::F64, *real);
-  return read_(given);
+  return given.literal() ? literal_value(given) : read_(given);
 }
 
-Expr Element::in_range(int position) {
+Expr Element::in_range(int position) const {
   if (const std::optional<double> value = argument(position).literal()) {
-    if (!fits(argument(position), *value, common_)) return decline(format("{} overflows {}", *value, name_of(common_)));
+    if (!fits(argument(position), *value, common_)) decline(format("{} overflows {}", *value, name_of(common_)));
   } else if (graph_.tensor(argument(position)) == nullptr) {
     const bool holds_any = raw(position)->type.scalar == common_ || (is_real() && !is_half());
-    if (!holds_any) return decline(format("a number that changes between calls may overflow {}", name_of(common_)));
+    if (!holds_any) decline(format("a number that changes between calls may overflow {}", name_of(common_)));
   }
   return operand(position);
 }
 
-Expr Element::exact(int position) {
+Expr Element::exact(int position) const {
   const std::optional<double> value = argument(position).literal();
   if (is_half() && (!value || round_to(common_, *value) != *value)) {
-    return decline(format("its bound is not a constant that {} holds exactly", name_of(common_)));
+    decline(format("its bound is not a constant that {} holds exactly", name_of(common_)));
   }
   return in_range(position);
 }
@@ -86,11 +92,6 @@ bool Element::is_single(int position) const {
 
 Expr Element::number(double value) const {
   return is_real() ? real_constant(math_, round_to(math_, value)) : constant(math_, static_cast<int64_t>(value));
-}
-
-Expr Element::decline(std::string reason) {
-  if (declined_.empty()) declined_ = std::move(reason);
-  return number(1);
 }
 
 }  // namespace tile::graph

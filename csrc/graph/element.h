@@ -1,14 +1,25 @@
 // One element of a pointwise node, and the conversions that eager PyTorch applies on the way to it.
 #pragma once
 
+#include <stdexcept>
 #include <string>
 
 #include "graph/graph.h"
 
 namespace tile::graph {
 
-// As PyTorch converts: to a 16-bit float only by way of f32.
+// As PyTorch converts: to a 16-bit float only by way of f32. A float must fit an integer type.
 Expr convert(Scalar scalar, const Expr& value);
+
+// Leaves the node that is being lowered to ATen.
+[[noreturn]] void decline(std::string reason);
+
+struct Declined : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// A bool, integer or real constant, as a bool, i64 or f64.
+Expr literal_value(const Argument& argument);
 
 // Whether a kernel on `device` gets this argument by value, from the host: a size, a number, or a CPU tensor without
 // dimensions beside a GPU's tensors.
@@ -21,7 +32,10 @@ class Element {
   // The element of an argument that is not a constant: a tensor's in its own type, the host's as i64 or f64.
   using Read = FunctionRef<Expr(const Argument&)>;
 
-  Element(const Graph& graph, const Node& node, Read read);
+  // Fails the call, with a message, if the condition holds.
+  using Check = FunctionRef<void(const Expr& fails, const char* message)>;
+
+  Element(const Graph& graph, const Node& node, Read read, Check check);
 
   Scalar common_type() const { return common_; }
   bool on_cpu() const { return result_.on_cpu(); }
@@ -38,9 +52,9 @@ class Element {
   // Not rounded to a 16-bit type.
   Expr unrounded(int position) const { return convert(math_, raw(position)); }
   // An operand that eager refuses, or treats in its own way, if it is a number that overflows the common type.
-  Expr in_range(int position);
+  Expr in_range(int position) const;
   // A constant that the common type holds exactly, where eager's kernels differ in whether they round it.
-  Expr exact(int position);
+  Expr exact(int position) const;
   Expr truth(int position) const { return convert(Scalar::Bool, raw(position)); }
   // Whether all of an operand is one element.
   bool is_single(int position) const;
@@ -48,18 +62,16 @@ class Element {
   Expr number(double value) const;
   Expr rounded(const Expr& value) const { return convert(math_, convert(common_, value)); }
 
-  // Leaves the node to ATen. The result only stands in, so that a rule can go on or return it.
-  Expr decline(std::string reason);
-  const std::string& reason_declined() const { return declined_; }
+  void check(const Expr& fails, const char* message) const { check_(fails, message); }
 
  private:
   const Graph& graph_;
   const Node& node_;
   Read read_;
+  Check check_;
   const TensorType& result_;
   Scalar common_;
   Scalar math_;
-  std::string declined_;
 };
 
 }  // namespace tile::graph

@@ -49,9 +49,10 @@ ValueId Graph::add_value(Value value) {
   return {static_cast<int>(values.size()) - 1};
 }
 
-Expr Graph::add_symbol(ValueId value, std::optional<int> dim) {
+Expr Graph::add_symbol(ValueId value, std::optional<int> dim, int64_t hint, std::optional<int64_t> least) {
   values[value.index].bindings.push_back({static_cast<int>(symbols.size()), dim});
-  symbols.push_back(variable(format("s{}", symbols.size()), Scalar::I64, {}));
+  symbols.push_back(variable(format("s{}", symbols.size()), Scalar::I64, {.min = least.value_or(Bounds().min)}));
+  hints.push_back(hint);
   return symbols.back();
 }
 
@@ -85,14 +86,6 @@ std::optional<std::string> why_not_in_kernel(const TensorType* type) {
   if (!type->on_cpu() && !type->device.starts_with("cuda")) return format("kernels do not run on {}", type->device);
   return std::nullopt;
 }
-
-std::optional<std::string> why_not_allocatable(const Graph& graph, ValueId result) {
-  if (auto reason = why_not_in_kernel(graph.tensor({result}))) return reason;
-  if (graph.type(result).strides && graph[result].bindings.empty()) return std::nullopt;
-  return "its result's layout is only known once it has run";
-}
-
-bool same_sizes(const Exprs& a, const Exprs& b) { return std::ranges::equal(a, b, same); }
 
 std::string short_name(const Node& node) {
   const size_t begin = node.op.find_first_not_of('_', node.op.find('.') + 1);

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "ir/expr.h"
+#include "support/arithmetic.h"
 
 namespace tile::graph {
 
@@ -30,6 +31,7 @@ struct TensorType {
   std::string device;            // "cpu", "cuda:0" ...
   Exprs sizes;
   std::optional<Exprs> strides;  // absent where they do not follow from the symbols
+  std::optional<Expr> offset;    // of a view, from its operand's first element; likewise
 
   int rank() const { return static_cast<int>(sizes.size()); }
   bool on_cpu() const { return device == "cpu"; }
@@ -81,7 +83,9 @@ struct Node {
 
 struct Graph {
   std::vector<Value> values;
-  Exprs symbols;  // i64 variables
+  Exprs symbols;               // i64 variables
+  Shape hints;                 // typical values for them, which steer fusion
+  bool deterministic = false;  // whether every result must repeat bit for bit
   ValueIds inputs;
   std::vector<Node> nodes;
   std::vector<Argument> outputs;
@@ -96,8 +100,8 @@ struct Graph {
   Scalar scalar(const Argument& argument) const;
 
   ValueId add_value(Value value);
-  // A new symbol, which `value` shows once it is defined.
-  Expr add_symbol(ValueId value, std::optional<int> dim);
+  // A new symbol, which `value` shows once it is defined, and which is never below `least`.
+  Expr add_symbol(ValueId value, std::optional<int> dim, int64_t hint, std::optional<int64_t> least);
   // `symbol_values` has an entry for each symbol.
   int64_t evaluate(const Expr& size, const std::vector<int64_t>& symbol_values) const;
 };
@@ -107,10 +111,6 @@ ValueIds values_in(const std::vector<Argument>& arguments);
 
 // Why no kernel can read or write such a tensor, or nothing if one can. Null stands for any other kind of value.
 std::optional<std::string> why_not_in_kernel(const TensorType* type);
-// The same for a result, which has to be allocated before the kernel runs.
-std::optional<std::string> why_not_allocatable(const Graph& graph, ValueId result);
-
-bool same_sizes(const Exprs& a, const Exprs& b);
 
 // "add" for "aten.add.Tensor".
 std::string short_name(const Node& node);

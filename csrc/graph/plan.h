@@ -1,61 +1,44 @@
 // What one call of a graph runs, step by step.
 #pragma once
 
-#include <optional>
-#include <string>
 #include <variant>
-#include <vector>
 
-#include "graph/graph.h"
-#include "kernels/gemm.h"
+#include "graph/routine.h"
 
 namespace tile::graph {
 
 // A node that is run as it stands, by ATen or by its callback.
 struct Fallback {
+  Node node;
   std::string reason;
 };
 
-// activation(a @ b + bias), broadcasting as torch.matmul does.
-struct Product {
-  ValueId a;
-  ValueId b;
-  std::optional<ValueId> bias;
-  Activation activation = Activation::None;
-};
-
-// Pointwise nodes with results of one shape, as one kernel.
-struct Chain {
-  ValueIds tensors;                    // what it loads
-  std::vector<Argument> host_numbers;  // what it gets by value
-};
-
+// Its values are storages and numbers, never views.
 struct Step {
-  std::variant<Fallback, Product, Chain> work;
-  std::vector<Node> nodes;  // those that it stands for
-  ValueIds results;
+  std::variant<Fallback, KernelCall> work;
+  std::vector<std::string> ops;  // those that it stands for
+  ValueIds operands;
+  ValueIds results;    // a kernel's are allocated before it runs
+  ValueIds written;    // operands that a kernel changes
   ValueIds last_uses;  // values that nothing needs after this step
 
   template <class Work>
   const Work* as() const {
     return std::get_if<Work>(&work);
   }
-  // The node of a fallback that no pass has given a reason yet, and otherwise null.
-  const Node* undecided() const;
-  ValueIds operands() const;
-  // "gemm_gelu", "add_mul_tanh". Steps that do the same have the same name.
-  std::string kernel_name() const;
 };
 
 struct Plan {
-  Graph graph;  // its nodes have moved into the steps
+  Graph graph;
+  std::vector<std::optional<Strided>> layouts;  // by value. One that lives in another's memory is a view of it
+  std::vector<std::string> views;               // the operators that became layouts
   ValueIds unused_inputs;
   std::vector<Step> steps;
+
+  const Strided& layout(ValueId id) const { return layouts[static_cast<size_t>(id.index)].value(); }
+  ValueId storage(ValueId id) const { return layouts[static_cast<size_t>(id.index)] ? layout(id).storage : id; }
 };
 
 Plan make_plan(Graph graph);
-
-// For each value, how often steps and outputs mention it.
-std::vector<int> count_uses(const Plan& plan);
 
 }  // namespace tile::graph

@@ -59,7 +59,8 @@ Expr broadcast_load(const Buffer& buffer, Exprs at) {
 
 }  // namespace
 
-GemmProgram build_gemm(const GemmProblem& problem, const GemmConfig& config, const Target& target) {
+GemmProgram build_gemm(const GemmProblem& problem, const GemmConfig& config, const Target& target,
+                       std::optional<GemmEpilogue> epilogue) {
   const GemmProblem p = config.swapped ? transposed(problem) : problem;
   const Scalar accumulator = p.a.scalar == Scalar::F64 ? Scalar::F64 : Scalar::F32;
   GemmProgram result;
@@ -78,7 +79,9 @@ GemmProgram build_gemm(const GemmProblem& problem, const GemmConfig& config, con
   const auto load_b = tiles_of(operands.readable(b, p.b, p.k, p.n));
   const auto store = [&](Builder& k, const Exprs& at, const Expr& sum) {
     const Expr biased = bias ? k.let("biased", sum + cast(accumulator, broadcast_load(bias, at))) : sum;
-    k.store(c, at, activate(p.activation, biased));
+    const Expr finished = activate(p.activation, biased);
+    if (epilogue) return (*epilogue)(k, config.swapped ? Exprs{at[0], at[2], at[1]} : at, finished);
+    k.store(c, at, finished);
   };
   const GemmSchedule schedule(program, arguments, GemmTiling(p, config, target), config, accumulator);
   program.kernels.push_back(gemm_kernel(p.a.scalar, accumulator, config, schedule, {load_a, load_b, store}));

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "ir/program.h"
+#include "ir/builder.h"
 #include "kernels/activation.h"
 #include "targets/target.h"
 
@@ -70,6 +70,11 @@ struct GemmProgram {
   std::vector<int64_t> scalars;  // this problem's values for them
 };
 
-GemmProgram build_gemm(const GemmProblem& problem, const GemmConfig& config, const Target& target);
+// Disposes of one element of the result before it is rounded, given its batch, row and column. Those may overhang.
+using GemmEpilogue = FunctionRef<void(Builder&, const Exprs& at, const Expr& result)>;
+
+// With an epilogue, c is never written. The caller adds the scalars and tensors that it uses to the program.
+GemmProgram build_gemm(const GemmProblem& problem, const GemmConfig& config, const Target& target,
+                       std::optional<GemmEpilogue> epilogue = std::nullopt);
 
 }  // namespace tile

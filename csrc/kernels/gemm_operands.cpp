@@ -42,6 +42,16 @@ GemmProblem transposed(const GemmProblem& problem) {
   return result;
 }
 
+void settle_unused_strides(GemmProblem& problem) {
+  const auto settle = [](Matrices& matrices, int64_t rows, int64_t columns) {
+    if (columns == 1) matrices.column_stride = rows > 1 && matrices.row_stride == 1 ? round_up(rows, 8) : 1;
+    if (rows == 1) matrices.row_stride = matrices.column_stride == 1 ? round_up(columns, 8) : 1;
+  };
+  settle(problem.a, problem.m, problem.k);
+  settle(problem.b, problem.k, problem.n);
+  settle(problem.c, problem.m, problem.n);
+}
+
 bool is_column_major(const Matrices& matrices) {
   return matrices.column_stride != 1 && matrices.row_stride != 0 &&
          (matrices.row_stride < matrices.column_stride || matrices.column_stride == 0);

@@ -9,6 +9,10 @@ namespace tile {
 // The same product with rows and columns exchanged: c' = b' * a'.
 GemmProblem transposed(const GemmProblem& problem);
 
+// The stride of a dimension of size 1 means nothing, so it is given the value it has in a padded, dense matrix. That
+// keeps vectors on the same kernels as the matrices they are part of.
+void settle_unused_strides(GemmProblem& problem);
+
 // Whether rows, rather than columns, are the closer together in memory.
 bool is_column_major(const Matrices& matrices);
 

@@ -2,14 +2,23 @@
 
 #include <ATen/ScalarOps.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty_strided.h>
 
-#include "support/error.h"
+#include <future>
+#include <thread>
+
+#include "ops/launch.h"
+#include "ops/segment.h"
 
 namespace tile {
 namespace {
 
 using Frame = Executor::Frame;
 using graph::Argument;
+
+constexpr unsigned kMostCompilingThreads = 16;
+
+const graph::Node& node_of(const graph::Step& step) { return std::get<graph::Fallback>(step.work).node; }
 
 // A value as a parameter of this type takes it, with the conversions that calls from Python get.
 c10::IValue coerce(c10::IValue value, const c10::Type& type) {
@@ -33,7 +42,7 @@ c10::IValue coerce(c10::IValue value, const c10::Type& type) {
 c10::IValue build_argument(const Argument& argument, const c10::Type& type, int length, Frame& frame) {
   if (const auto* optional = type.castRaw<c10::OptionalType>()) {
     const auto* id = argument.as<graph::ValueId>();
-    if (argument.is_none() || (id != nullptr && frame[*id].isNone())) return {};
+    if (argument.is_none() || (id != nullptr && !frame.graph[*id].tensor && frame[*id].isNone())) return {};
     return build_argument(argument, *optional->getElementType(), length, frame);
   }
   const auto* list_type = type.castRaw<c10::ListType>();
@@ -66,9 +75,10 @@ void define_results(const graph::Step& step, Frame& frame) {
   }
   frame.stack.clear();
   if (count != step.results.size()) {
-    fail("{} gave {} results, but {} when it was traced. Check its fake kernel.", step.nodes.front().op, count,
+    fail("{} gave {} results, but {} when it was traced. Check its fake kernel.", node_of(step).op, count,
          step.results.size());
   }
+  for (const graph::ValueId id : step.last_uses) frame[id] = {};
 }
 
 c10::OperatorHandle find_operator(const std::string& op) {
@@ -81,10 +91,8 @@ c10::OperatorHandle find_operator(const std::string& op) {
 
 class DispatcherRunner final : public Executor::Runner {
  public:
-  DispatcherRunner(const graph::Graph& graph, const graph::Step& step)
-      : step_(step), handle_(find_operator(step.nodes.front().op)) {
+  DispatcherRunner(Frame no_call, const graph::Step& step) : step_(step), handle_(find_operator(node_of(step).op)) {
     ensure(arguments().size() == handle_.schema().arguments().size(), "a node has every argument of its schema");
-    Frame no_call{graph};
     for (size_t i = 0; i < arguments().size(); ++i) {
       fixed_.push_back(arguments()[i].is_fixed() ? std::optional(build(i, no_call)) : std::nullopt);
     }
@@ -100,7 +108,7 @@ class DispatcherRunner final : public Executor::Runner {
   }
 
  private:
-  const std::vector<Argument>& arguments() const { return step_.nodes.front().arguments; }
+  const std::vector<Argument>& arguments() const { return node_of(step_).arguments; }
 
   c10::IValue build(size_t position, Frame& frame) const {
     const c10::Argument& parameter = handle_.schema().arguments()[position];
@@ -117,7 +125,7 @@ class CallbackRunner final : public Executor::Runner {
   CallbackRunner(const graph::Step& step, Callback callback) : step_(step), callback_(std::move(callback)) {}
 
   void run(Frame& frame) const override {
-    for (const Argument& argument : step_.nodes.front().arguments) frame.stack.push_back(frame.read(argument));
+    for (const Argument& argument : node_of(step_).arguments) frame.stack.push_back(frame.read(argument));
     callback_(frame.stack);
     define_results(step_, frame);
   }
@@ -126,6 +134,31 @@ class CallbackRunner final : public Executor::Runner {
   const graph::Step& step_;
   Callback callback_;
 };
+
+c10::ScalarType dtype_for(Scalar scalar) {
+  for (int code = 0; code < static_cast<int>(c10::ScalarType::NumOptions); ++code) {
+    if (scalar_for(static_cast<c10::ScalarType>(code)) == scalar) return static_cast<c10::ScalarType>(code);
+  }
+  internal_error("every element type of a graph is one of PyTorch's");
+}
+
+Executor::Layout layout_for(const graph::Strided& tensor) {
+  Executor::Layout layout = {dtype_for(tensor.scalar), c10::Device(tensor.device), {}, {},
+                             tensor.storage,           tensor.offset.expr()};
+  for (const graph::Size& size : tensor.sizes) layout.sizes.push_back(size.expr());
+  for (const graph::Size& stride : tensor.strides) layout.strides.push_back(stride.expr());
+  return layout;
+}
+
+// Autograd does not see it as a view, or a compiled function's caller could not change its result in place.
+at::Tensor view_of(const at::Tensor& base, c10::IntArrayRef sizes, c10::IntArrayRef strides, int64_t offset) {
+  at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(base.storage()),
+                                                             base.key_set(), base.dtype());
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, base.storage_offset() + offset);
+  if (!base.is_inference())
+    view.unsafeGetTensorImpl()->set_version_counter(base.unsafeGetTensorImpl()->version_counter());
+  return view;
+}
 
 }  // namespace
 
@@ -136,8 +169,48 @@ void Frame::define(graph::ValueId id, c10::IValue value) {
   (*this)[id] = std::move(value);
 }
 
+Extents Frame::evaluate(const Exprs& sizes) const {
+  Extents result;
+  for (const Expr& size : sizes) result.push_back(evaluate(size));
+  return result;
+}
+
+bool Frame::is_as_planned(graph::ValueId id, c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+  const at::Tensor& tensor = (*this)[id].toTensor();
+  const Layout& planned = layout(id);
+  TORCH_CHECK(tensor.scalar_type() == planned.dtype && tensor.device() == planned.place && tensor.sizes() == sizes,
+              "a tensor was traced with ", planned.dtype, " on ", planned.place, ", but got ", tensor.scalar_type(),
+              " on ", tensor.device(), ", with sizes ", sizes, " and ", tensor.sizes(),
+              ". Check the fake kernel of the operator that gave it.");
+  const c10::IntArrayRef actual = tensor.strides();
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (actual[dim] != strides[dim] && sizes[dim] != 1 && tensor.numel() != 0) return false;
+  }
+  return !is_lazy(tensor);
+}
+
+void Frame::conform(graph::ValueId id) {
+  at::Tensor tensor = (*this)[id].toTensor();
+  const Extents strides = evaluate(layout(id).strides);
+  const Extents sizes(tensor.sizes());
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (strides[dim] == 0 && sizes[dim] > 1) tensor = tensor.narrow(dim, 0, 1);
+  }
+  at::Tensor copy = at::empty_strided(tensor.sizes(), strides, tensor.options()).copy_(tensor);
+  (*this)[id] = view_of(copy, sizes, strides, 0);
+}
+
 c10::IValue Frame::read(const Argument& argument) {
-  if (const auto* id = argument.as<graph::ValueId>()) return (*this)[*id];
+  if (const auto* id = argument.as<graph::ValueId>()) {
+    const std::optional<Layout>& view = executor.layouts_[id->index];
+    if (!view || view->storage == *id) return (*this)[*id];
+    const Layout& base = layout(view->storage);
+    if (!is_as_planned(view->storage, evaluate(base.sizes), evaluate(base.strides))) conform(view->storage);
+    const at::Tensor& storage = (*this)[view->storage].toTensor();
+    // Only an empty result that stands beside another has a dtype of its own.
+    if (view->dtype != base.dtype) return at::Tensor(allocate_tensor(evaluate(view->sizes), view->dtype, view->place));
+    return view_of(storage, evaluate(view->sizes), evaluate(view->strides), evaluate(view->offset));
+  }
   if (const auto* size = argument.as<Expr>()) return evaluate(*size);
   if (const auto* flag = argument.as<bool>()) return *flag;
   if (const auto* integer = argument.as<int64_t>()) return *integer;
@@ -147,37 +220,83 @@ c10::IValue Frame::read(const Argument& argument) {
   return {};
 }
 
-Executor::Executor(graph::Graph graph, std::vector<Callback> callbacks) : plan_(graph::make_plan(std::move(graph))) {
-  for (const graph::Step& step : plan_.steps) {
-    if (step.as<graph::Fallback>() == nullptr) {
-      runners_.push_back(make_kernel_runner(plan_.graph, step));
-    } else if (const std::optional<int> callback = step.nodes.front().callback) {
-      runners_.push_back(std::make_unique<CallbackRunner>(step, std::move(callbacks.at(*callback))));
+Executor::Executor(graph::Graph graph, std::vector<Callback> callbacks, const ExecutorOptions& options)
+    : plan_(std::make_unique<graph::Plan>(graph::make_plan(std::move(graph)))), options_(options) {
+  for (const std::optional<graph::Strided>& tensor : plan_->layouts) {
+    layouts_.push_back(tensor ? std::optional(layout_for(*tensor)) : std::nullopt);
+  }
+  for (auto step = plan_->steps.begin(); step != plan_->steps.end();) {
+    if (const auto* first = step->as<graph::KernelCall>()) {
+      const auto end = std::find_if(step, plan_->steps.end(), [&](const graph::Step& other) {
+        return other.as<graph::KernelCall>() == nullptr || other.as<graph::KernelCall>()->device != first->device;
+      });
+      runners_.push_back(std::make_unique<Segment>(*this, std::span(std::exchange(step, end), end)));
+    } else if (const std::optional<int> callback = node_of(*step).callback) {
+      runners_.push_back(std::make_unique<CallbackRunner>(*step++, std::move(callbacks.at(*callback))));
     } else {
-      runners_.push_back(std::make_unique<DispatcherRunner>(plan_.graph, step));
+      runners_.push_back(std::make_unique<DispatcherRunner>(Frame{*this, plan_->graph}, *step++));
     }
   }
 }
 
 Executor::~Executor() = default;
 
+// Compiles the kernels side by side, for what they will most likely meet.
+void Executor::compile_ahead(const Frame& frame) const {
+  std::vector<std::pair<const graph::Routine*, graph::Situation>> work;
+  std::set<const graph::Routine*> seen;
+  const auto binds = [&](graph::ValueId id) { return !frame.graph[id].bindings.empty(); };
+  for (const graph::Step& step : plan_->steps) {
+    if (std::ranges::any_of(step.results, binds)) break;
+    const auto* call = step.as<graph::KernelCall>();
+    if (call != nullptr && seen.insert(call->routine.get()).second) {
+      work.emplace_back(call->routine.get(), Segment::usual_situation(frame, *call));
+    }
+  }
+  std::atomic<size_t> next = 0;
+  const auto compile = [&] {
+    for (size_t index = next++; index < work.size(); index = next++)
+      work[index].first->bind(frame.graph, work[index].second);
+  };
+  // Measurements must have the device to themselves.
+  const size_t threads =
+      options_.choose_gemm != nullptr ? 1 : std::min(std::thread::hardware_concurrency(), kMostCompilingThreads);
+  std::vector<std::future<void>> helpers;
+  while (helpers.size() + 1 < std::min(threads, work.size()))
+    helpers.push_back(std::async(std::launch::async, compile));
+  compile();
+  for (std::future<void>& helper : helpers) helper.get();
+}
+
+void Executor::compile() const { compile_ahead({*this, plan_->graph, {}, plan_->graph.hints}); }
+
 Stack Executor::run(Stack inputs) const {
-  const graph::Graph& graph = plan_.graph;
+  const graph::Graph& graph = plan_->graph;
   if (inputs.size() != graph.inputs.size())
     fail("the graph takes {} inputs, not {}", graph.inputs.size(), inputs.size());
-  Frame frame{graph, Stack(graph.values.size()), std::vector<int64_t>(graph.symbols.size())};
+  Frame frame{*this, graph, Stack(graph.values.size()), Shape(graph.symbols.size())};
   for (size_t i = 0; i < inputs.size(); ++i) frame.define(graph.inputs[i], std::move(inputs[i]));
-  for (const graph::ValueId id : plan_.unused_inputs) frame[id] = {};
+  for (const graph::ValueId id : plan_->unused_inputs) frame[id] = {};
+  if (!has_run_ && !has_run_.exchange(true)) compile_ahead(frame);
 
-  for (size_t i = 0; i < runners_.size(); ++i) {
-    runners_[i]->run(frame);
-    for (const graph::ValueId id : plan_.steps[i].last_uses) frame[id] = {};
-  }
+  for (const std::unique_ptr<Runner>& runner : runners_) runner->run(frame);
 
   Stack outputs = std::move(inputs);
   outputs.clear();
   for (const Argument& output : graph.outputs) outputs.push_back(frame.read(output));
   return outputs;
+}
+
+std::vector<StepSummary> Executor::summary() const {
+  std::vector<StepSummary> steps = {{.ops = plan_->views, .is_view = true}};
+  for (const graph::Step& step : plan_->steps) {
+    if (const auto* fallback = step.as<graph::Fallback>()) {
+      steps.push_back({std::nullopt, step.ops, fallback->reason, fallback->node.effect == graph::Effect::View});
+    } else {
+      steps.push_back({step.as<graph::KernelCall>()->name, step.ops});
+    }
+  }
+  return steps;
 }
 
 }  // namespace tile

@@ -1,62 +1,109 @@
-// Runs a graph in one call: our kernels, and ATen between them.
+// Runs a graph in one call: segments of our kernels, and ATen between them.
 #pragma once
 
+#include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <vector>
 
-#include "graph/plan.h"
+#include "graph/graph.h"
+#include "kernels/gemm.h"
 
 namespace tile {
+
+namespace graph {
+struct Plan;
+struct Step;
+}  // namespace graph
 
 using Stack = std::vector<c10::IValue>;
 
 // Replaces a node's arguments with its results.
 using Callback = std::function<void(Stack&)>;
 
+struct ExecutorOptions {
+  bool replays = true;  // whether segments of short kernels become device graphs
+  GemmConfig (*choose_gemm)(const GemmProblem&, const Target&) = nullptr;  // in place of the cost model
+};
+
+struct StepSummary {
+  std::optional<std::string> kernel;
+  std::vector<std::string> ops;
+  std::string reason;  // for a fallback
+  bool is_view = false;
+};
+
 class Executor {
  public:
   // `callbacks` is indexed by Node::callback. Kernels are compiled when a call first needs them.
-  Executor(graph::Graph graph, std::vector<Callback> callbacks);
+  Executor(graph::Graph graph, std::vector<Callback> callbacks, const ExecutorOptions& options = {});
   ~Executor();
 
-  const graph::Plan& plan() const { return plan_; }
   // Lets go of each input after its last use. May be called from several threads at once.
   Stack run(Stack inputs) const;
+  // Compiles every kernel for the sizes that the graph was traced with, and runs none.
+  void compile() const;
+  std::vector<StepSummary> summary() const;
+  // How many segments of its calls were replayed.
+  int64_t replays() const { return replays_; }
 
+  struct Layout;
   struct Frame;
   class Runner;
+  class Segment;
 
  private:
-  graph::Plan plan_;
-  std::vector<std::unique_ptr<Runner>> runners_;  // one for each step
+  void compile_ahead(const Frame& frame) const;
+
+  std::unique_ptr<const graph::Plan> plan_;
+  ExecutorOptions options_;
+  std::vector<std::optional<Layout>> layouts_;  // by value
+  std::vector<std::unique_ptr<Runner>> runners_;
+  mutable std::atomic<bool> has_run_ = false;
+  mutable std::atomic<int64_t> replays_ = 0;
 };
+
+// A tensor as the plan has it.
+struct Executor::Layout {
+  c10::ScalarType dtype;
+  c10::Device place;
+  Exprs sizes;
+  Exprs strides;
+  graph::ValueId storage;
+  Expr offset;
+};
+
+using Extents = c10::SmallVector<int64_t, 5>;
 
 // The state of one call.
 struct Executor::Frame {
+  const Executor& executor;
   const graph::Graph& graph;
-  Stack values;
-  std::vector<int64_t> symbols;
+  Stack values;  // of storages and numbers
+  Shape symbols;
   Stack stack;  // scratch, kept for its capacity
 
   c10::IValue& operator[](graph::ValueId id) { return values[static_cast<size_t>(id.index)]; }
   int64_t evaluate(const Expr& size) const { return graph.evaluate(size, symbols); }
+  Extents evaluate(const Exprs& sizes) const;
+  const Layout& layout(graph::ValueId id) const { return executor.layouts_[static_cast<size_t>(id.index)].value(); }
   // Also gives the symbols that it shows their values.
   void define(graph::ValueId id, c10::IValue value);
-  // Anything but a list.
+  // Anything but a list. A view is only made here, for ATen or the caller.
   c10::IValue read(const graph::Argument& argument);
+  // Whether a storage's values are plainly in memory, and where the plan has them. Throws if it is another tensor.
+  bool is_as_planned(graph::ValueId id, c10::IntArrayRef sizes, c10::IntArrayRef strides);
+  // Replaces it with a copy for which that holds.
+  void conform(graph::ValueId id);
 };
 
-// Runs one step.
 class Executor::Runner {
  public:
   virtual ~Runner() = default;
   virtual void run(Frame& frame) const = 0;
 };
-
-// For a product or a chain.
-std::unique_ptr<Executor::Runner> make_kernel_runner(const graph::Graph& graph, const graph::Step& step);
 
 }  // namespace tile

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <unordered_map>
 
-#include "kernels/arguments.h"
+#include "kernels/gemm_operands.h"
 #include "ops/gemm.h"
 #include "ops/launch.h"
 #include "runtime/once_map.h"
@@ -55,13 +55,6 @@ bool absorb(Dim& inner, const Dim& outer) {
   return true;
 }
 
-// The stride of a dimension of size 1 means nothing, so it is given the value it has in a padded, dense matrix. That
-// keeps vectors on the same kernels as the matrices they are part of.
-void settle_unused_strides(Matrices& matrices, int64_t rows, int64_t columns) {
-  if (columns == 1) matrices.column_stride = rows > 1 && matrices.row_stride == 1 ? round_up(rows, 8) : 1;
-  if (rows == 1) matrices.row_stride = matrices.column_stride == 1 ? round_up(columns, 8) : 1;
-}
-
 // Nothing if more than one batch dimension remains. Batches that share b become further rows where strides allow.
 std::optional<GemmProblem> describe(const Operands& operands, Activation activation) {
   const at::Tensor& a = *operands[kA];
@@ -88,9 +81,7 @@ std::optional<GemmProblem> describe(const Operands& operands, Activation activat
   problem.c = matrices(kOut, rows.strides[kOut], columns.strides[kOut]);
   if (operands[kBias]->defined()) problem.bias = matrices(kBias, rows.strides[kBias], columns.strides[kBias]);
   problem.activation = activation;
-  settle_unused_strides(problem.a, problem.m, problem.k);
-  settle_unused_strides(problem.b, problem.k, problem.n);
-  settle_unused_strides(problem.c, problem.m, problem.n);
+  settle_unused_strides(problem);
   return problem;
 }
 

@@ -30,12 +30,11 @@ class TorchCaller final : public Caller {
  public:
   explicit TorchCaller(c10::Device place) : place_(place) {}
 
-  void* stream() override { return c10::impl::getDeviceGuardImpl(place_.type())->getStream(place_).native_handle(); }
+  void* stream() override { return current_stream(place_); }
 
   // Freed while the kernels are still queued, which is safe: the allocator reuses it only later on the same stream.
   void* allocate(int64_t bytes) override {
-    const auto guard = make_current(place_);
-    workspace_ = allocator_for(place_)->allocate(bytes);
+    workspace_ = allocate_bytes(bytes, place_);
     return workspace_.get();
   }
 
@@ -98,6 +97,15 @@ at::TensorBase allocate_tensor(c10::IntArrayRef sizes, c10::ScalarType dtype, c1
   const auto guard = make_current(place);
   const c10::DispatchKeySet keys(place.is_cpu() ? c10::DispatchKey::CPU : c10::DispatchKey::CUDA);
   return at::detail::empty_generic(sizes, allocator_for(place), keys, dtype, std::nullopt);
+}
+
+c10::DataPtr allocate_bytes(int64_t bytes, c10::Device place) {
+  const auto guard = make_current(place);
+  return allocator_for(place)->allocate(bytes);
+}
+
+void* current_stream(c10::Device place) {
+  return c10::impl::getDeviceGuardImpl(place.type())->getStream(place).native_handle();
 }
 
 void check_storage(std::string_view name, const at::TensorBase& tensor) {

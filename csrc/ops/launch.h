@@ -25,6 +25,10 @@ void run_on(c10::Device place, const Launch& launch, std::span<void* const> tens
 // A contiguous tensor, as at::empty gives, without the trip through the dispatcher.
 at::TensorBase allocate_tensor(c10::IntArrayRef sizes, c10::ScalarType dtype, c10::Device place);
 
+// Memory from the same allocator.
+c10::DataPtr allocate_bytes(int64_t bytes, c10::Device place);
+void* current_stream(c10::Device place);
+
 // Nothing for a type that kernels cannot hold.
 std::optional<Scalar> scalar_for(c10::ScalarType dtype);
 

@@ -40,6 +40,8 @@ class Binding {
 
   // Those whose grids are not empty.
   const std::vector<BoundKernel>& kernels() const { return kernels_; }
+  size_t tensor_count() const { return program_.tensors.size(); }
+  int64_t workspace_bytes() const { return workspace_bytes_; }
   int64_t value_of(const Expr& expr) const;
   size_t slot_of(const Buffer& buffer) const;
 

@@ -1,6 +1,7 @@
 // Launches through NVIDIA's driver, in the primary context that PyTorch also uses.
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "codegen/codegen.h"
 #include "runtime/binding.h"
@@ -8,11 +9,13 @@
 #include "runtime/cuda_driver.h"
 #include "runtime/device.h"
 #include "runtime/once_map.h"
+#include "runtime/replay.h"
 
 namespace tile {
 namespace {
 
 using cuda::driver;
+using cuda::graph_driver;
 
 constexpr int kPortableClusterSize = 8;
 constexpr int kMaxMapRank = 5;
@@ -36,10 +39,10 @@ class ContextScope {
   cuda::Context previous_ = nullptr;
 };
 
-// Lets this thread load code without invalidating a graph that is being captured.
+// Lets this thread load code, or make and free graphs, without invalidating one that is being captured.
 class RelaxedCaptureScope {
  public:
-  RelaxedCaptureScope() { driver().exchange_capture_mode(&mode_); }
+  RelaxedCaptureScope() { driver().exchange_capture_mode.function(&mode_); }
   ~RelaxedCaptureScope() { driver().exchange_capture_mode.function(&mode_); }
   RelaxedCaptureScope(const RelaxedCaptureScope&) = delete;
   RelaxedCaptureScope& operator=(const RelaxedCaptureScope&) = delete;
@@ -133,6 +136,36 @@ class KernelLaunch {
   }
 
   void run(Frame& frame, void* stream) const {
+    cuda::LaunchConfig config = config_;
+    config.stream = stream;
+    config.attributes = attributes_.data();
+    config.attribute_count = attributes_.size();
+    with_parameters(frame, [&](void** parameters) { driver().launch(&config, function_, parameters, nullptr); });
+  }
+
+  // After `previous`, unless that is null.
+  cuda::GraphNode add_to(cuda::Graph graph, cuda::GraphNode previous, Frame& frame) const {
+    cuda::GraphNode node = nullptr;
+    as_node(frame,
+            [&](const cuda::KernelNode* kernel) { graph_driver().add_kernel(&node, graph, nullptr, 0, kernel); });
+    cuda::GraphEdge edge = {};
+    for (const cuda::LaunchAttribute& attribute : attributes_) {
+      if (attribute.id == cuda::LaunchAttributeId::ProgrammaticStreamSerialization) {
+        edge = cuda::kProgrammaticEdge;
+      } else {
+        graph_driver().set_attribute(node, attribute.id, attribute.value.data());
+      }
+    }
+    if (previous != nullptr) graph_driver().add_edges(graph, &previous, &node, &edge, 1);
+    return node;
+  }
+
+  void update(cuda::RunnableGraph graph, cuda::GraphNode node, Frame& frame) const {
+    as_node(frame, [&](const cuda::KernelNode* kernel) { graph_driver().update_kernel(graph, node, kernel); });
+  }
+
+ private:
+  void with_parameters(Frame& frame, FunctionRef<void(void**)> use) const {
     llvm::SmallVector<cuda::EncodedTensorMap, 8> encoded(maps_.size());
     Parameters parameters;
     for (size_t i = 0; i < maps_.size(); ++i) {
@@ -140,14 +173,16 @@ class KernelLaunch {
       parameters.push_back(&encoded[i]);
     }
     bound_.append_parameters(frame, parameters);
-    cuda::LaunchConfig config = config_;
-    config.stream = stream;
-    config.attributes = attributes_.data();
-    config.attribute_count = attributes_.size();
-    driver().launch(&config, function_, parameters.data(), nullptr);
+    use(parameters.data());
   }
 
- private:
+  void as_node(Frame& frame, FunctionRef<void(const cuda::KernelNode*)> use) const {
+    with_parameters(frame, [&](void** parameters) {
+      const cuda::KernelNode node = {function_, config_.grid, config_.block, config_.shared_bytes, parameters};
+      use(&node);
+    });
+  }
+
   cuda::Function function_;
   const BoundKernel& bound_;
   cuda::LaunchConfig config_ = {};
@@ -173,9 +208,103 @@ class CudaLaunch final : public Launch {
   }
 
  private:
+  friend class CudaReplay;
+
   cuda::Context context_;
   Binding binding_;
   std::vector<KernelLaunch> kernels_;
+};
+
+// The graph is built node by node. Capturing a stream would fail, and break their call, if other threads synchronised.
+class CudaReplay final : public Replay, private Caller {
+ public:
+  explicit CudaReplay(std::span<const Launch* const> launches) {
+    for (const Launch* launch : launches) {
+      const auto& own = dynamic_cast<const CudaLaunch&>(*launch);
+      entries_.push_back({&own});
+      context_ = own.context_;
+      workspace_bytes_ = std::max(workspace_bytes_, own.binding_.workspace_bytes());
+    }
+  }
+
+  // A graph that is running is only freed once it has ended.
+  ~CudaReplay() override {
+    const RelaxedCaptureScope relaxed;
+    if (runnable_ != nullptr) graph_driver().destroy_runnable.function(runnable_);
+    if (graph_ != nullptr) graph_driver().destroy.function(graph_);
+  }
+  CudaReplay(const CudaReplay&) = delete;
+  CudaReplay& operator=(const CudaReplay&) = delete;
+
+  int64_t workspace_bytes() const override { return workspace_bytes_; }
+
+  bool run(std::span<void* const> tensors, void* workspace, void* stream) override {
+    const ContextScope scope(context_);
+    cuda::CaptureStatus status = cuda::CaptureStatus::None;
+    graph_driver().is_capturing(stream, &status);
+    if (status != cuda::CaptureStatus::None) return false;
+    workspace_ = workspace;
+    if (runnable_ == nullptr) {
+      build(tensors);
+    } else {
+      for_each_change(tensors, [&](const Entry& entry, Frame& frame) {
+        for (size_t i = 0; i < entry.nodes.size(); ++i)
+          entry.launch->kernels_[i].update(runnable_, entry.nodes[i], frame);
+      });
+    }
+    graph_driver().launch(runnable_, stream);
+    return true;
+  }
+
+ private:
+  struct Entry {
+    const CudaLaunch* launch = nullptr;
+    std::vector<cuda::GraphNode> nodes;
+    std::vector<void*> addresses;  // that the nodes have: the tensors', then the workspace's
+  };
+
+  void build(std::span<void* const> tensors) {
+    const RelaxedCaptureScope relaxed;
+    if (graph_ != nullptr) graph_driver().destroy(std::exchange(graph_, nullptr));
+    graph_driver().create(&graph_, 0);
+    for (Entry& entry : entries_) entry = {entry.launch};
+    cuda::GraphNode last = nullptr;
+    for_each_change(tensors, [&](Entry& entry, Frame& frame) {
+      for (const KernelLaunch& kernel : entry.launch->kernels_)
+        last = entry.nodes.emplace_back(kernel.add_to(graph_, last, frame));
+    });
+    graph_driver().instantiate(&runnable_, graph_, 0);
+  }
+
+  void for_each_change(std::span<void* const> tensors, FunctionRef<void(Entry&, Frame&)> point_nodes) {
+    for (Entry& entry : entries_) {
+      const Binding& binding = entry.launch->binding_;
+      const std::span<void* const> own = tensors.first(binding.tensor_count());
+      tensors = tensors.subspan(own.size());
+      void* workspace = binding.workspace_bytes() > 0 ? workspace_ : nullptr;
+      if (!entry.addresses.empty() && entry.addresses.back() == workspace &&
+          std::equal(own.begin(), own.end(), entry.addresses.begin()))
+        continue;
+      Frame frame = binding.begin_call(own, *this);
+      entry.addresses.clear();
+      point_nodes(entry, frame);
+      entry.addresses.assign(own.begin(), own.end());
+      entry.addresses.push_back(workspace);
+    }
+  }
+
+  void* allocate(int64_t /*bytes*/) override { return workspace_; }
+  void* stream() override { internal_error("a graph's nodes have no stream"); }
+  void parallel_for(int64_t /*count*/, FunctionRef<void(int64_t, int64_t)> /*body*/) override {
+    internal_error("a graph runs nothing on the host");
+  }
+
+  cuda::Context context_ = nullptr;
+  std::vector<Entry> entries_;
+  int64_t workspace_bytes_ = 0;
+  void* workspace_ = nullptr;
+  cuda::Graph graph_ = nullptr;
+  cuda::RunnableGraph runnable_ = nullptr;
 };
 
 cuda::Function load_function(const Kernel& kernel, const std::string& image) {
@@ -254,6 +383,13 @@ std::unique_ptr<Device> open_device(int ordinal, std::string_view lowering) {
 OnceMap<std::pair<int, std::string>, Device> devices;
 
 }  // namespace
+
+std::unique_ptr<Replay> make_replay(std::span<const Launch* const> launches) {
+  if (launches.empty() || dynamic_cast<const CudaLaunch*>(launches.front()) == nullptr) return nullptr;
+  int version = 0;
+  driver().get_version(&version);
+  return version < cuda::GraphDriver::kOldestVersion ? nullptr : std::make_unique<CudaReplay>(launches);
+}
 
 Device& cuda_device(int ordinal, std::string_view lowering) {
   return devices.get({ordinal, std::string(lowering)}, [&] { return open_device(ordinal, lowering); });

@@ -61,6 +61,22 @@ const Driver& driver() {
   return opened;
 }
 
+const GraphDriver& graph_driver() {
+  static const GraphDriver opened = {
+      .is_capturing = Symbol{"cuStreamIsCapturing"},
+      .create = Symbol{"cuGraphCreate"},
+      .add_kernel = Symbol{"cuGraphAddKernelNode_v2"},
+      .set_attribute = Symbol{"cuGraphKernelNodeSetAttribute"},
+      .add_edges = Symbol{"cuGraphAddDependencies_v2"},
+      .instantiate = Symbol{"cuGraphInstantiateWithFlags"},
+      .update_kernel = Symbol{"cuGraphExecKernelNodeSetParams_v2"},
+      .launch = Symbol{"cuGraphLaunch"},
+      .destroy_runnable = Symbol{"cuGraphExecDestroy"},
+      .destroy = Symbol{"cuGraphDestroy"},
+  };
+  return opened;
+}
+
 std::string driver_version() {
   int version = 0;
   driver().get_version(&version);

@@ -11,11 +11,15 @@ using Result = int;  // 0 is success
 using Context = struct OpaqueContext*;
 using Module = struct OpaqueModule*;
 using Function = struct OpaqueFunction*;
+using Graph = struct OpaqueGraph*;
+using GraphNode = struct OpaqueGraphNode*;
+using RunnableGraph = struct OpaqueRunnableGraph*;
 
 enum class DeviceAttribute { Multiprocessors = 16, CapabilityMajor = 75, CapabilityMinor = 76 };
 enum class FunctionAttribute { MaxDynamicSharedBytes = 8, NonPortableClusterSize = 14 };
 enum class LaunchAttributeId { Cooperative = 2, ClusterDimension = 4, ProgrammaticStreamSerialization = 6 };
 enum class CaptureMode { Relaxed = 2 };
+enum class CaptureStatus { None = 0 };
 enum class DataType { U8 = 0, U16 = 1, U32 = 2, U64 = 4, F32 = 7 };
 enum class Interleave { None = 0 };
 enum class Swizzle { None = 0, Bytes32 = 1, Bytes64 = 2, Bytes128 = 3 };
@@ -35,6 +39,27 @@ struct LaunchConfig {
   const LaunchAttribute* attributes;
   uint32_t attribute_count;
 };
+
+struct KernelNode {
+  Function function;
+  std::array<uint32_t, 3> grid;
+  std::array<uint32_t, 3> block;
+  uint32_t shared_bytes;
+  void** parameters;
+  void** extra;
+  void* kernel;
+  Context context;
+};
+
+struct GraphEdge {
+  uint8_t from_port;
+  uint8_t to_port;
+  uint8_t type;
+  std::array<uint8_t, 5> reserved;
+};
+
+// The later kernel may start once the earlier has released it.
+constexpr GraphEdge kProgrammaticEdge = {.from_port = 1, .type = 1};
 
 struct alignas(128) EncodedTensorMap {
   std::array<uint64_t, 16> opaque;
@@ -70,6 +95,24 @@ struct Driver {
        Interleave, Swizzle, L2Promotion, OutOfBoundsFill>
       encode_tensor_map;
 };
+
+// Edges of other kinds than the plain one came with CUDA 12.3.
+struct GraphDriver {
+  static constexpr int kOldestVersion = 12030;
+
+  Call<void*, CaptureStatus*> is_capturing;
+  Call<Graph*, unsigned> create;
+  Call<GraphNode*, Graph, const GraphNode*, size_t, const KernelNode*> add_kernel;
+  Call<GraphNode, LaunchAttributeId, const void*> set_attribute;
+  Call<Graph, const GraphNode*, const GraphNode*, const GraphEdge*, size_t> add_edges;
+  Call<RunnableGraph*, Graph, uint64_t> instantiate;
+  Call<RunnableGraph, GraphNode, const KernelNode*> update_kernel;
+  Call<RunnableGraph, void*> launch;
+  Call<RunnableGraph> destroy_runnable;
+  Call<Graph> destroy;
+};
+
+const GraphDriver& graph_driver();
 
 // Opens and initialises the driver on first use, or throws an Error that says why it cannot.
 const Driver& driver();

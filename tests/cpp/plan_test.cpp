@@ -2,20 +2,70 @@
 
 #include <gmock/gmock.h>
 
-#include "graph/chain_kernel.h"
-#include "ir/text.h"
+#include <random>
 
 namespace tile::graph {
 namespace {
 
 using ::testing::ElementsAre;
-using ::testing::HasSubstr;
 using ::testing::IsEmpty;
-using ::testing::UnorderedElementsAre;
+
+Size symbol(const char* name, int64_t least = 1) { return Size::of(variable(name, Scalar::I64, {.min = least})); }
+
+TEST(SizeTest, PolynomialsDivideExactlyOrNotAtAll) {
+  const Size n = symbol("n");
+  const Size m = symbol("m");
+  EXPECT_EQ(((n + 1) * m * 64).over((n + 1) * 8), m * 8);
+  EXPECT_EQ((n * n - 1).over(n - 1), n + 1);
+  EXPECT_EQ((n * m + 1).over(n), std::nullopt);
+  EXPECT_EQ((n * 6).over(4), std::nullopt);
+  EXPECT_EQ(n.over(0), std::nullopt);
+}
+
+TEST(SizeTest, OnlyWhatTheBoundsProveIsNatural) {
+  EXPECT_TRUE((symbol("n") * 3 - 3).is_natural());
+  EXPECT_FALSE((symbol("n", 0) - 1).is_natural());
+  EXPECT_FALSE(symbol("n", -5).is_natural());
+  EXPECT_FALSE((symbol("n") - symbol("m")).is_natural());
+}
+
+// Whatever axes it splits, a quotient and remainder are right at every point.
+TEST(AtomsTest, DivisionAgreesWithEnumeration) {
+  std::mt19937 random(0);
+  const auto pick = [&](std::initializer_list<int64_t> among) { return among.begin()[random() % among.size()]; };
+  int linear = 0;
+  for (int trial = 0; trial < 300; ++trial) {
+    Atoms atoms;
+    const Shape extents = {pick({2, 3, 12}), pick({4, 6, 8})};
+    const Shape steps = {pick({0, 1, 8, 24}), pick({1, 2, 3})};
+    const int64_t offset = pick({0, 0, 1, 12});
+    const int64_t divisor = pick({2, 4, 6, 24});
+    const Indices axes = {atoms.add_axis({extents[0]}), atoms.add_axis({extents[1]})};
+    const auto parts = atoms.divide(axes[0] * steps[0] + axes[1] * steps[1] + offset, divisor);
+    if (!parts) continue;
+    ++linear;
+    for (int64_t point = 0; point < element_count(extents); ++point) {
+      const auto at_point = [&](const Index& index) {
+        int64_t value = *index.offset.constant();
+        int64_t rest = point;
+        for (auto axis = atoms.axes().rbegin(); axis != atoms.axes().rend(); ++axis) {
+          const int64_t extent = *atoms[*axis].span.extent.constant();
+          value += rest % extent * *atoms.current(index).coefficient(*axis).constant();
+          rest /= extent;
+        }
+        return value;
+      };
+      const int64_t expected = point / extents[1] * steps[0] + point % extents[1] * steps[1] + offset;
+      ASSERT_EQ(at_point(parts->first), expected / divisor);
+      ASSERT_EQ(at_point(parts->second), expected % divisor);
+    }
+  }
+  EXPECT_GT(linear, 50);
+}
 
 class PlanTest : public ::testing::Test {
  protected:
-  ValueId tensor(const Shape& shape, Scalar scalar = Scalar::F32, const std::string& device = "cpu") {
+  ValueId tensor(const Shape& shape) {
     Exprs sizes;
     Exprs strides;
     int64_t stride = element_count(shape);
@@ -23,11 +73,9 @@ class PlanTest : public ::testing::Test {
       sizes.push_back(constant(Scalar::I64, size));
       strides.push_back(constant(Scalar::I64, stride /= size));
     }
-    return graph_.add_value({TensorType{scalar, device, sizes, strides}});
+    return graph_.add_value({TensorType{Scalar::F32, "cpu", sizes, strides, constant(Scalar::I64, 0)}});
   }
-  ValueId input(const Shape& shape, Scalar scalar = Scalar::F32, const std::string& device = "cpu") {
-    return graph_.inputs.emplace_back(tensor(shape, scalar, device));
-  }
+  ValueId input(const Shape& shape) { return graph_.inputs.emplace_back(tensor(shape)); }
   ValueId node(const std::string& op, std::vector<Argument> arguments, ValueId result, Effect effect = Effect::None) {
     graph_.nodes.push_back({"aten." + op, std::move(arguments), {result}, effect});
     return result;
@@ -35,14 +83,17 @@ class PlanTest : public ::testing::Test {
   ValueId like(ValueId id) { return graph_.add_value({graph_.type(id)}); }
   ValueId unary(const std::string& op, ValueId x) { return node(op + ".default", {{x}}, like(x)); }
   ValueId mul(ValueId a, ValueId b) { return node("mul.Tensor", {{a}, {b}}, like(a)); }
+  ValueId softmax(ValueId x) { return node("_softmax.default", {{x}, {int64_t{1}}, {false}}, like(x)); }
   ValueId product() { return node("mm.default", {{input({6, 4})}, {input({4, 8})}}, tensor({6, 8})); }
+  void assign(ValueId to, ValueId from) { node("copy_.default", {{to}, {from}, {false}}, like(to), Effect::Mutation); }
 
   // The kernels' names, and the fallbacks' operators.
   std::vector<std::string> plan(const ValueIds& outputs) {
     for (const ValueId id : outputs) graph_.outputs.push_back({id});
     plan_ = make_plan(graph_);
     std::vector<std::string> names;
-    for (const Step& step : plan_.steps) names.push_back(step.as<Fallback>() ? step.nodes[0].op : step.kernel_name());
+    for (const Step& step : plan_.steps)
+      names.push_back(step.as<Fallback>() ? step.ops[0] : step.as<KernelCall>()->name);
     return names;
   }
 
@@ -50,94 +101,47 @@ class PlanTest : public ::testing::Test {
   Plan plan_;
 };
 
-TEST_F(PlanTest, AChainStoresOnlyWhatIsReadOutsideIt) {
+TEST_F(PlanTest, AKernelStoresOnlyWhatIsReadOutsideIt) {
   const ValueId x = input({4, 8});
   const ValueId sine = unary("sin", x);
   const ValueId both = mul(sine, unary("cos", x));
   EXPECT_THAT(plan({sine, both}), ElementsAre("sin_cos_mul"));
-  EXPECT_THAT(plan_.steps[0].as<Chain>()->tensors, ElementsAre(x));
+  EXPECT_THAT(plan_.steps[0].operands, ElementsAre(x));
   EXPECT_THAT(plan_.steps[0].results, ElementsAre(sine, both));
 }
 
-TEST_F(PlanTest, AChainDoesNotCloseACycleAroundAFallback) {
-  const ValueId sine = unary("sin", input({8}));
-  EXPECT_THAT(plan({mul(sine, unary("digamma", sine))}), ElementsAre("sin", "aten.digamma.default", "mul"));
-  EXPECT_THAT(plan_.steps[1].as<Fallback>()->reason, HasSubstr("no kernel"));
+TEST_F(PlanTest, NoKernelSpansAFallbackThatItFeedsAndReads) {
+  const ValueId x = mul(input({4, 8}), input({4, 8}));
+  EXPECT_THAT(plan({mul(x, unary("lgamma", x))}), ElementsAre("mul", "aten.lgamma.default", "mul"));
 }
 
-TEST_F(PlanTest, AChainPassesAnUnrelatedFallback) {
-  const ValueId x = input({8});
-  const ValueId sine = unary("sin", x);
-  EXPECT_THAT(plan({mul(sine, unary("digamma", x))}), ElementsAre("aten.digamma.default", "sin_mul"));
+TEST_F(PlanTest, WhatIsCostlyIsComputedBeforeItIsBroadcast) {
+  const ValueId x = input({64, 8});
+  EXPECT_THAT(plan({mul(mul(x, unary("neg", input({8}))), unary("exp", input({8})))}), ElementsAre("exp", "neg_mul"));
 }
 
-TEST_F(PlanTest, NoReadMovesAcrossAMutation) {
-  const ValueId x = input({8});
-  const ValueId sine = unary("sin", x);
-  node("zero_.default", {{x}}, like(x), Effect::Mutation);
-  EXPECT_THAT(plan({unary("cos", sine)}), ElementsAre("sin", "aten.zero_.default", "cos"));
+TEST_F(PlanTest, AProductTakesItsEpilogueButLeavesAResidualToTheNextReduction) {
+  const ValueId gated = mul(product(), input({6, 8}));
+  const ValueId residual = mul(product(), input({6, 8}));
+  EXPECT_THAT(plan({gated, residual, softmax(residual)}), ElementsAre("gemm_mul", "gemm", "mul_softmax"));
 }
 
-TEST_F(PlanTest, ABroadcastOperandIsComputedOnce) {
-  const ValueId x = input({4, 8});
-  EXPECT_THAT(plan({mul(x, unary("exp", input({8})))}), ElementsAre("exp", "mul"));
+TEST_F(PlanTest, IdenticalLayersShareARoutine) {
+  plan({softmax(unary("lgamma", softmax(input({4, 8}))))});
+  EXPECT_EQ(plan_.steps[0].as<KernelCall>()->routine, plan_.steps[2].as<KernelCall>()->routine);
 }
 
-TEST_F(PlanTest, AWideSumIsCutToFitAKernelsParameters) {
-  ValueId x = input({8});
-  for (int i = 0; i < 60; ++i) x = mul(x, input({8}));
-  EXPECT_THAT(plan({x}), ElementsAre("mul", "mul", "mul"));
-  for (const Step& step : plan_.steps) EXPECT_LE(step.operands().size() + step.results.size(), 24);
-}
-
-TEST_F(PlanTest, AGpuTakesACpuScalarByValue) {
-  const ValueId x = input({8}, Scalar::F16, "cuda:0");
-  const ValueId scale = input({}, Scalar::F64);
-  EXPECT_THAT(plan({mul(x, scale)}), ElementsAre("mul"));
-  EXPECT_THAT(plan_.steps[0].as<Chain>()->tensors, ElementsAre(x));
-  EXPECT_THAT(values_in(plan_.steps[0].as<Chain>()->host_numbers), ElementsAre(scale));
-}
-
-TEST_F(PlanTest, AnActivationJoinsItsProductThroughAReshape) {
-  const ValueId view = node("view.default", {{product()}, {}}, tensor({2, 3, 8}), Effect::View);
-  const ValueId active = unary("relu", view);
-  EXPECT_THAT(plan({active}), ElementsAre("gemm_relu", "aten.view.default"));
-  EXPECT_EQ(plan_.steps[0].as<Product>()->activation, Activation::Relu);
-  EXPECT_THAT(plan_.steps[1].results, ElementsAre(active));
-}
-
-TEST_F(PlanTest, AProductTakesOneActivation) {
-  EXPECT_THAT(plan({unary("silu", unary("relu", product()))}), ElementsAre("gemm_relu", "silu"));
-}
-
-TEST_F(PlanTest, AProductThatIsAlsoReadAsItIsTakesNone) {
-  const ValueId plain = product();
-  EXPECT_THAT(plan({plain, unary("silu", plain)}), ElementsAre("gemm", "silu"));
-}
-
-TEST_F(PlanTest, EachValueIsFreedAtItsLastUse) {
-  const ValueId unused = input({8});
-  const ValueId x = input({8});
-  const ValueId first = unary("digamma", x);
-  const ValueId dead = unary("lgamma", first);
-  const ValueId kept = unary("i0", first);
-  plan({kept, mul(kept, x)});
-  EXPECT_THAT(plan_.unused_inputs, ElementsAre(unused));
-  EXPECT_THAT(plan_.steps[0].last_uses, IsEmpty());
-  EXPECT_THAT(plan_.steps[1].last_uses, ElementsAre(dead));
-  EXPECT_THAT(plan_.steps[2].last_uses, ElementsAre(first));
-  EXPECT_THAT(plan_.steps[3].last_uses, UnorderedElementsAre(x));
-}
-
-TEST_F(PlanTest, LikeChainsOfUnlikeSizesGiveOneProgram) {
-  const ValueId small = unary("tanh", unary("exp", input({4, 8})));
-  plan({small, unary("tanh", unary("exp", input({640})))});
-  const Target target = gpu_target("sm_90a");
-  const auto text = [&](const Step& step, const Shape& sizes, const Shape& strides) {
-    const PointwiseProblem problem{sizes, {{Scalar::F32, strides}, {Scalar::F32, strides}}, 1};
-    return print(build_chain(plan_.graph, step, choose_pointwise(problem, target).variant, target));
-  };
-  EXPECT_EQ(text(plan_.steps[0], {4, 8}, {8, 1}), text(plan_.steps[1], {640}, {1}));
+TEST_F(PlanTest, AnInputIsWrittenInPlaceUnlessItsOldValuesAreStillNeeded) {
+  const ValueId x = input({8, 8});
+  const ValueId y = input({8, 8});
+  const ValueId new_x = unary("sin", x);
+  const ValueId new_y = unary("cos", y);
+  const ValueId late = node("mm.default", {{y}, {new_y}}, like(y));
+  assign(x, new_x);
+  assign(y, new_y);
+  EXPECT_THAT(plan({late}), ElementsAre("sin", "cos", "gemm", "copy_"));
+  EXPECT_THAT(plan_.steps[0].results, IsEmpty());
+  EXPECT_THAT(plan_.steps[0].written, ElementsAre(x));
 }
 
 }  // namespace

@@ -17,6 +17,7 @@
 #include "runtime/cuda_driver.h"
 #include "runtime/device.h"
 #include "runtime/disk_cache.h"
+#include "runtime/replay.h"
 
 namespace tile {
 namespace {
@@ -34,6 +35,8 @@ constexpr bool matches(Ours ours, Theirs theirs) {
 // The declarations that the mock driver does not exercise.
 static_assert(sizeof(cuda::LaunchConfig) == sizeof(CUlaunchConfig));
 static_assert(sizeof(cuda::LaunchAttribute) == sizeof(CUlaunchAttribute));
+static_assert(sizeof(cuda::KernelNode) == sizeof(CUDA_KERNEL_NODE_PARAMS));
+static_assert(sizeof(cuda::GraphEdge) == sizeof(CUgraphEdgeData));
 static_assert(sizeof(cuda::EncodedTensorMap) == sizeof(CUtensorMap));
 static_assert(matches(cuda::FunctionAttribute::NonPortableClusterSize,
                       CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED));
@@ -214,6 +217,52 @@ TEST_F(Runtime, LaunchesCarryGridStreamAndArguments) {
   }
   EXPECT_EQ(caller_.allocated, 256 + 1024);
   EXPECT_THAT(nonces, ElementsAre(testing::Ne(0), testing::Ne(0)));
+}
+
+TEST_F(Runtime, AReplayRepointsOnlyTheNodesWhoseMemoryMoved) {
+  Device& device = cuda_device(mock_cuda::kHopper);
+  const Kernel kernel = lower(program_, device.target()).kernels[0];
+  const auto first = device.compile(program_).bind({77, 0});
+  const auto second = device.compile(program_).bind({5, 0});
+  std::map<CUgraphNode, std::map<std::string, uintptr_t>> pointers;
+  int settings = 0;
+  mock_cuda::on_node_parameters = [&](CUgraphNode node, void** parameters) {
+    ++settings;
+    for (const Buffer& pointer : kernel.pointers)
+      pointers[node][pointer->name] = *static_cast<uintptr_t*>(*parameters++);
+  };
+  std::vector<CUgraphNode> nodes;
+  mock_cuda::on_graph_launch = [&](const std::vector<CUgraphNode>& launched, CUstream stream) {
+    EXPECT_EQ(stream, caller_.stream());
+    nodes = launched;
+  };
+  auto replay = make_replay(std::array<const Launch*, 2>{first.get(), second.get()});
+  const auto settings_for = [&](uintptr_t y, uintptr_t workspace) {
+    settings = 0;
+    EXPECT_TRUE(replay->run(std::array{address(0x1000), address(y)}, address(workspace), caller_.stream()));
+    EXPECT_EQ(pointers.at(nodes.at(0)).at("y"), 0x1000);
+    EXPECT_EQ(pointers.at(nodes.at(1)).at("y"), y);
+    EXPECT_EQ(pointers.at(nodes.at(1)).at("tokens"), workspace + 256);
+    return settings;
+  };
+  EXPECT_EQ(replay->workspace_bytes(), 256 + 1024);
+  EXPECT_EQ(settings_for(0x2000, 0x70000), 2);
+  EXPECT_EQ(settings_for(0x2000, 0x70000), 0);
+  EXPECT_EQ(settings_for(0x3000, 0x70000), 1);
+  EXPECT_EQ(settings_for(0x3000, 0x80000), 2);
+
+  const CUgraphNode_st& last = *nodes.at(1);
+  EXPECT_EQ(std::tie(last.kernel.gridDimY, last.kernel.blockDimX), std::tuple(5, 128));
+  EXPECT_EQ(last.previous, nodes[0]);
+  EXPECT_EQ(last.edge.type, CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC);
+  EXPECT_EQ(last.edge.from_port, CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC);
+  EXPECT_EQ(last.attributes.at(0).id, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
+  EXPECT_EQ(last.attributes.at(0).value.clusterDim.x, 2);
+
+  mock_cuda::captured_stream = static_cast<CUstream>(address(0x6000));
+  EXPECT_FALSE(replay->run(std::array{address(0x1000), address(0x2000)}, address(0x70000), address(0x6000)));
+  replay.reset();
+  EXPECT_EQ(mock_cuda::live_graphs, 0);
 }
 
 TEST_F(Runtime, EmptyGridsAreSkippedAndFailuresReported) {

@@ -1,7 +1,7 @@
-"""Translates an FX graph from AOTAutograd into the C++ graph IR. It passes on facts and decides nothing about code."""
+"""Translates an FX graph from AOTAutograd node for node. It passes on facts and decides nothing about code."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,9 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dty
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from torch_tile._executor import Effect, Executor, GraphBuilder, Size, Value
-from torch_tile.backend.sizes import Sizes
+from torch_tile.backend import description
+from torch_tile.backend.description import Callback, Description, Size, TensorType, Value, flatten
+from torch_tile.backend.sizes import Sizes, expression
 
 aten = torch.ops.aten
 
@@ -28,36 +29,44 @@ _SIZE_QUERIES = (aten.sym_size.int, aten.sym_numel.default)
 _NO_EXAMPLE = object()
 
 
-def translate(module: GraphModule, example_inputs: Sequence[Any]) -> tuple[Executor, list[torch.Tensor]]:
-    """The executor, and the constant tensors that it takes after the graph's own inputs."""
+def translate(module: GraphModule, example_inputs: Sequence[Any]) -> Description:
     translator = _Translator()
-    examples = iter(example_inputs)
-    for node in module.graph.find_nodes(op="placeholder"):
-        translator.add_input(node, node.meta.get("val", next(examples)))
+    graph = translator.graph
+    placeholders = module.graph.find_nodes(op="placeholder")
+    examples = {node: node.meta.get("val", given) for node, given in zip(placeholders, example_inputs, strict=False)}
+    # A product of sizes comes after its factors, or it would be taken for a size of its own.
+    in_order = sorted(placeholders, key=lambda node: _is_compound(examples[node]))
+    values = {node: translator.add_input(node, examples[node]) for node in in_order}
+    graph.inputs = [values[node] for node in placeholders]
 
-    constants = []
     for node in module.graph.nodes:
         if node.op == "call_function":
             translator.add_call(node)
         elif node.op == "get_attr":
             attribute = translator.translated[node] = operator.attrgetter(node.target)(module)
             if isinstance(attribute, torch.Tensor):
-                constants.append(attribute)
-                translator.add_input(node, attribute)
-    outputs: Any = map_arg(module.graph.output_node().args[0], translator.translated.__getitem__)
-    return translator.builder.finish(outputs), constants
+                graph.constants.append(attribute)
+                graph.inputs.append(translator.add_input(node, attribute))
+    graph.outputs = map_arg(module.graph.output_node().args[0], translator.translated.__getitem__)
+    return graph
 
 
 class _Translator:
     def __init__(self) -> None:
-        self.builder = GraphBuilder()
+        self.graph = Description()
         # For each node a Value, a Size, a Python constant, or a list of those.
         self.translated: dict[Node, Any] = {}
-        self._sizes = Sizes(self.builder)
+        self._sizes = Sizes(self.graph)
         self._objects: set[int] = set()  # the values that are neither tensors nor numbers
 
-    def add_input(self, node: Node, example: Any) -> None:
-        self.translated[node] = self._describe(self.builder.add_input(), example)
+    def add_input(self, node: Node, example: Any) -> Value:
+        value = self._add_value(example)
+        self.translated[node] = self._size_or(value, example)
+        return value
+
+    def _size_or(self, results: Any, example: Any) -> Any:
+        """Readers get an integer as a size, which kernels can reason about."""
+        return self._sizes.find(expression(example)) if isinstance(example, torch.SymInt) else results
 
     def add_call(self, node: Node) -> None:
         target: Any = node.target
@@ -69,45 +78,61 @@ class _Translator:
             return
         is_operator = isinstance(target, OpOverload)
         is_arithmetic = type(example) in _NUMBER_TYPES and (not is_operator or target in _SIZE_QUERIES)
-        if is_arithmetic and isinstance(example, torch.SymInt) and (size := self._sizes.find(example)) is not None:
+        size = self._sizes.find(expression(example)) if is_arithmetic and isinstance(example, torch.SymInt) else None
+        if size is not None:
             self.translated[node] = size
             return
 
         if is_operator and not target._schema.returns:
             example = []
-        self.translated[node] = self._add_results(example)
-        results = _flatten(self.translated[node], example)
+        effect = _effect(target) if is_operator else "NONE" if is_arithmetic else "MUTATION"
+        viewed = node.args[0].meta.get("val") if effect == "VIEW" and isinstance(node.args[0], Node) else None
+        nested = self._add_results(example, viewed)
+        results = flatten(nested, example)
+        self.translated[node] = self._size_or(nested, example)
         if is_operator and torch._C._dispatch_has_kernel(target.name()):
             arguments = _in_schema_order(target, args, kwargs)
             if self._is_plain(arguments) and self._is_plain(results):
-                self.builder.add_node(str(target), arguments, results, _effect(target), _promoted(node), None)
+                self.graph.nodes.append(description.Node(str(target), arguments, results, effect, _promoted(node)))
                 if not target._schema.returns:
                     self.translated[node] = None
                 return
-        operands, callback = _make_callback(target, args, kwargs, example)
+        operands: list[Value | Size] = []
+        map_aggregate((args, kwargs), lambda each: operands.append(each) if isinstance(each, Value | Size) else None)
+        outline = map_aggregate(example, lambda _: None) if isinstance(example, list | tuple) else None
         name = str(target) if is_operator else torch.fx.node._get_qualified_name(target)
-        effect = Effect.NONE if is_arithmetic else Effect.MUTATION
-        self.builder.add_node(name, operands, results, effect, None, callback)
+        callback = Callback(name if is_operator else target, args, kwargs, outline)
+        self.graph.nodes.append(description.Node(name, operands, results, effect, None, callback))
 
-    def _add_results(self, example: Any) -> Any:
+    def _add_results(self, example: Any, viewed: Any) -> Any:
         if isinstance(example, list | tuple):
-            return [self._add_results(each) for each in example]
-        return self._describe(self.builder.add_value(), example)
+            return [self._add_results(each, viewed) for each in example]
+        return self._add_value(example, viewed)
 
-    def _describe(self, value: Value, example: Any) -> Value:
+    def _add_value(self, example: Any, viewed: Any = None) -> Value:
+        value = Value(len(self.graph.values))
+        kind: TensorType | torch.dtype | None = None
         if isinstance(example, torch.Tensor):
             if example.layout == torch.strided and not example.is_nested:
-                sizes = [self._sizes.find_or_read(size, value, dim) for dim, size in enumerate(example.shape)]
-                strides = [size for stride in example.stride() if (size := self._sizes.find(stride)) is not None]
-                known_strides = strides if len(strides) == len(sizes) else None
-                self.builder.set_tensor(value, example.dtype, str(example.device), sizes, known_strides)
+                kind = self._tensor_type(value, example, viewed)
         elif type(example) in _NUMBER_TYPES:
-            self.builder.set_number(value, _NUMBER_TYPES[type(example)])
+            kind = _NUMBER_TYPES[type(example)]
             if isinstance(example, torch.SymInt):
                 self._sizes.find_or_read(example, value, None)
         elif example is not None:
             self._objects.add(value.index)
+        self.graph.values.append(kind)
         return value
+
+    def _tensor_type(self, value: Value, example: torch.Tensor, viewed: Any) -> TensorType:
+        sizes = [self._sizes.find_or_read(size, value, dim) for dim, size in enumerate(example.shape)]
+        strides = [size for stride in example.stride() if (size := self._sizes.find(expression(stride))) is not None]
+        offset = None
+        if isinstance(viewed, torch.Tensor) and viewed.layout == torch.strided:
+            offset = self._sizes.find(expression(example.storage_offset()) - expression(viewed.storage_offset()))
+        return TensorType(
+            example.dtype, str(example.device), sizes, strides if len(strides) == len(sizes) else None, offset
+        )
 
     def _is_plain(self, argument: Any) -> bool:
         """Whether the executor can put it on the dispatcher's stack."""
@@ -120,21 +145,18 @@ class _Translator:
         return isinstance(argument, _PLAIN_CONSTANTS)
 
 
-def _flatten(result: Any, example: Any) -> list[Any]:
-    """The parts of `result` that stand where `example` has its leaves."""
-    if not isinstance(example, list | tuple):
-        return [result]
-    return [leaf for i, each in enumerate(example) for leaf in _flatten(result[i], each)]
+def _is_compound(example: Any) -> bool:
+    return isinstance(example, torch.SymInt) and not example.node.expr.is_Symbol
 
 
 def _in_schema_order(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     return [*args, *(kwargs.get(each.name, each.default_value) for each in op._schema.arguments[len(args) :])]
 
 
-def _effect(op: OpOverload) -> Effect:
+def _effect(op: OpOverload) -> str:
     if op._schema.is_mutable:
-        return Effect.MUTATION
-    return Effect.VIEW if op.is_view or op is aten._unsafe_view.default else Effect.NONE
+        return "MUTATION"
+    return "VIEW" if op.is_view or op is aten._unsafe_view.default else "NONE"
 
 
 def _promoted(node: Node) -> torch.dtype | None:
@@ -145,19 +167,3 @@ def _promoted(node: Node) -> torch.dtype | None:
         return None
     examples = map_arg(node.args, lambda operand: operand.meta.get("val"))
     return elementwise_dtypes(*examples, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)[1]
-
-
-def _make_callback(
-    target: Callable[..., Any], args: Any, kwargs: Any, example: Any
-) -> tuple[list[Value | Size], Callable[[list[Any]], list[Any]]]:
-    """The arguments that change between calls, and a function from those to the flattened results."""
-    operands: list[Value | Size] = []
-    map_aggregate((args, kwargs), lambda each: operands.append(each) if isinstance(each, Value | Size) else None)
-    outline = map_aggregate(example, lambda _: None) if isinstance(example, list | tuple) else None
-
-    def call(values: list[Any]) -> list[Any]:
-        given = iter(values)
-        filled = map_aggregate((args, kwargs), lambda each: next(given) if isinstance(each, Value | Size) else each)
-        return _flatten(target(*filled[0], **filled[1]), outline)
-
-    return operands, call

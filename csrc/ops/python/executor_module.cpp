@@ -97,14 +97,29 @@ std::optional<Scalar> to_scalar(py::handle dtype) {
   return scalar && is_float8(*scalar) ? std::nullopt : scalar;
 }
 
+Expr to_size(py::handle size) {
+  return py::isinstance<py::int_>(size) ? constant(Scalar::I64, size.cast<int64_t>()) : size.cast<Expr>();
+}
+
+Exprs to_sizes(py::handle sizes) {
+  Exprs result;
+  for (const py::handle size : sizes) result.push_back(to_size(size));
+  return result;
+}
+
 struct GraphBuilder {
   ValueId add_value() { return graph.add_value({}); }
-  ValueId add_input() { return graph.inputs.emplace_back(add_value()); }
-  Expr add_symbol(ValueId value, std::optional<int> dim) { return graph.add_symbol(value, dim); }
+  void add_input(ValueId value) { graph.inputs.push_back(value); }
+  Expr add_symbol(ValueId value, std::optional<int> dim, int64_t hint, std::optional<int64_t> least) {
+    return graph.add_symbol(value, dim, hint, least);
+  }
   void set_number(ValueId value, py::handle dtype) { graph.values.at(value.index).number = to_scalar(dtype); }
 
-  void set_tensor(ValueId value, py::handle dtype, std::string device, Exprs sizes, std::optional<Exprs> strides) {
-    graph.values.at(value.index).tensor = {to_scalar(dtype), std::move(device), std::move(sizes), std::move(strides)};
+  void set_tensor(ValueId value, py::handle dtype, std::string device, py::handle sizes, py::handle strides,
+                  py::handle offset) {
+    graph.values.at(value.index).tensor = {to_scalar(dtype), std::move(device), to_sizes(sizes),
+                                           strides.is_none() ? std::nullopt : std::optional(to_sizes(strides)),
+                                           offset.is_none() ? std::nullopt : std::optional(to_size(offset))};
   }
 
   void add_node(std::string op, py::handle arguments, graph::ValueIds results, graph::Effect effect,
@@ -118,9 +133,10 @@ struct GraphBuilder {
     });
   }
 
-  std::unique_ptr<Executor> finish(py::handle outputs) {
+  std::unique_ptr<Executor> finish(py::handle outputs, bool deterministic, bool replays) {
     graph.outputs = to_arguments(outputs);
-    return std::make_unique<Executor>(std::exchange(graph, {}), std::exchange(callbacks, {}));
+    graph.deterministic = deterministic;
+    return std::make_unique<Executor>(std::exchange(graph, {}), std::exchange(callbacks, {}), ExecutorOptions{replays});
   }
 
   graph::Graph graph;
@@ -147,23 +163,18 @@ py::list run(const Executor& executor, const py::list& arguments) {
   return to_python_list(stack);
 }
 
-// For each step: its kernel's name or None, its operators, the reason for a fallback, and its effect.
+// For each step: its kernel's name or None, its operators, the reason for a fallback, and whether it only makes views.
 py::list describe(const Executor& executor) {
   py::list steps;
-  for (const graph::Step& step : executor.plan().steps) {
-    py::list ops;
-    for (const graph::Node& node : step.nodes) ops.append(node.op);
-    const auto* fallback = step.as<graph::Fallback>();
-    const py::object kernel = fallback == nullptr ? py::cast(step.kernel_name()) : py::none();
-    steps.append(py::make_tuple(kernel, ops, fallback == nullptr ? "" : fallback->reason, step.nodes.front().effect));
-  }
+  for (const StepSummary& step : executor.summary())
+    steps.append(py::make_tuple(step.kernel, step.ops, step.reason, step.is_view));
   return steps;
 }
 
-Expr combine_sizes(const std::string& name, const Expr& a, const Expr& b) {
+Expr combine_sizes(const std::string& name, py::handle a, py::handle b) {
   const std::optional<Op> op = op_named(name);
   if (!op) fail("there is no operation named {}", name);
-  return apply(*op, {a, b});
+  return apply(*op, {to_size(a), to_size(b)});
 }
 
 }  // namespace
@@ -176,11 +187,14 @@ PYBIND11_MODULE(_executor, module) {
       .value("NONE", graph::Effect::None)
       .value("VIEW", graph::Effect::View)
       .value("MUTATION", graph::Effect::Mutation);
-  py::class_<ValueId>(module, "Value").def_readonly("index", &ValueId::index);
-  py::class_<Expr>(module, "Size")
-      .def(py::init([](int64_t value) { return constant(Scalar::I64, value); }))
-      .def_static("combine", &combine_sizes);
-  py::class_<Executor>(module, "Executor").def("run", &run).def("describe", &describe);
+  const py::class_<ValueId> value(module, "Value");
+  py::register_local_exception<InternalError>(module, "InternalError", PyExc_RuntimeError);
+  py::class_<Expr>(module, "Size").def_static("combine", &combine_sizes);
+  py::class_<Executor>(module, "Executor")
+      .def("run", &run)
+      .def("describe", &describe)
+      .def("compile", &Executor::compile)
+      .def("replays", &Executor::replays);
   py::class_<GraphBuilder>(module, "GraphBuilder")
       .def(py::init())
       .def("add_value", &GraphBuilder::add_value)

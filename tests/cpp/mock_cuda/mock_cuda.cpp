@@ -10,12 +10,21 @@ struct CUmod_st {
   CUfunc_st function;
 };
 
+struct CUgraph_st {
+  std::vector<CUgraphNode> nodes;
+};
+
+struct CUgraphExec_st : CUgraph_st {};
+
 namespace mock_cuda {
 namespace {
 
 std::array<CUctx_st, kGpuCount> gpus = {{{9, 0, 114}, {8, 6, 82}, {7, 5, 40}}};
 std::deque<CUmod_st> modules;
 std::deque<MapFields> maps;
+std::deque<CUgraph_st> graphs;
+std::deque<CUgraphExec_st> executable_graphs;
+std::deque<CUgraphNode_st> nodes;
 thread_local CUcontext current = nullptr;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
@@ -23,8 +32,20 @@ CUresult require(bool holds) { return holds ? CUDA_SUCCESS : CUDA_ERROR_INVALID_
 
 bool is_aligned(const void* address, uintptr_t bytes) { return reinterpret_cast<uintptr_t>(address) % bytes == 0; }
 
+CUresult set_parameters(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS& kernel) {
+  if (current != kernel.func->context) return CUDA_ERROR_INVALID_CONTEXT;
+  node->kernel = kernel;
+  on_node_parameters(node, kernel.kernelParams);
+  return require(kernel.extra == nullptr && kernel.kern == nullptr && kernel.ctx == nullptr &&
+                 std::cmp_less_equal(kernel.sharedMemBytes, kernel.func->max_dynamic_shared_bytes));
+}
+
 }  // namespace
 
+std::function<void(CUgraphNode, void**)> on_node_parameters;
+std::function<void(const std::vector<CUgraphNode>&, CUstream)> on_graph_launch;
+CUstream captured_stream = nullptr;
+int live_graphs = 0;
 std::function<CUresult(const CUlaunchConfig&, CUfunction, void**)> on_launch;
 
 const MapFields& decode(const void* map) { return maps.at(static_cast<const CUtensorMap*>(map)->opaque[0] - 1); }
@@ -106,6 +127,56 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   if (!fits || extra != nullptr) return CUDA_ERROR_INVALID_VALUE;
   return on_launch(*config, function, parameters);
 }
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  *status = stream == captured_stream ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphCreate(CUgraph* graph, unsigned flags) {
+  *graph = &graphs.emplace_back();
+  ++live_graphs;
+  return require(flags == 0);
+}
+
+CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* /*dependencies*/, size_t count,
+                              const CUDA_KERNEL_NODE_PARAMS* kernel) {
+  *node = graph->nodes.emplace_back(&nodes.emplace_back());
+  return count == 0 ? set_parameters(*node, *kernel) : CUDA_ERROR_NOT_SUPPORTED;
+}
+
+// cuda.h has the overlap of kernels as an attribute of launches only. In a graph it is a kind of edge.
+CUresult cuGraphKernelNodeSetAttribute(CUgraphNode node, CUkernelNodeAttrID id, const CUkernelNodeAttrValue* value) {
+  node->attributes.push_back({.id = id, .value = *value});
+  return require(id != CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+}
+
+CUresult cuGraphAddDependencies(CUgraph /*graph*/, const CUgraphNode* from, const CUgraphNode* to,
+                                const CUgraphEdgeData* edge, size_t count) {
+  (*to)->previous = *from;
+  (*to)->edge = *edge;
+  return require(count == 1 && edge->to_port == 0 && std::ranges::count(edge->reserved, 0) == 5);
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long flags) {
+  *executable = &executable_graphs.emplace_back(CUgraphExec_st{*graph});
+  ++live_graphs;
+  return require(flags == 0 && capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED);
+}
+
+CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode node,
+                                        const CUDA_KERNEL_NODE_PARAMS* kernel) {
+  return std::ranges::count(executable->nodes, node) == 1 ? set_parameters(node, *kernel) : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+  on_graph_launch(executable->nodes, stream);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec /*executable*/) { return require(live_graphs-- > 0); }
+
+CUresult cuGraphDestroy(CUgraph /*graph*/) { return require(live_graphs-- > 0); }
 
 // The limits are those that cuda.h documents.
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address,

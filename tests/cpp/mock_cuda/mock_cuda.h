@@ -20,6 +20,13 @@ struct CUfunc_st {
   int max_dynamic_shared_bytes = 48 * 1024;
 };
 
+struct CUgraphNode_st {
+  CUDA_KERNEL_NODE_PARAMS kernel;  // its parameters' values are gone
+  std::vector<CUlaunchAttribute> attributes;
+  CUgraphNode previous = nullptr;
+  CUgraphEdgeData edge = {};
+};
+
 namespace mock_cuda {
 
 // The ordinals of its GPUs.
@@ -39,6 +46,13 @@ const MapFields& decode(const void* map);
 
 // Sees each launch that the driver would accept.
 extern std::function<CUresult(const CUlaunchConfig&, CUfunction, void** parameters)> on_launch;
+
+// Sees the values that a graph's node is given, at first and on each update.
+extern std::function<void(CUgraphNode, void** parameters)> on_node_parameters;
+extern std::function<void(const std::vector<CUgraphNode>&, CUstream)> on_graph_launch;
+extern CUstream captured_stream;
+// Templates and executable graphs that have not been destroyed.
+extern int live_graphs;
 
 CUcontext context_of(Gpu gpu);
 

@@ -1,0 +1,171 @@
+// Chooses how a nest is cut into tiles.
+#include <algorithm>
+#include <bit>
+
+#include "kernels/nest_body.h"
+
+namespace tile {
+namespace {
+
+using Kind = Nest::Kind;
+
+constexpr int64_t kRun = 8;  // elements that a thread takes together
+constexpr int64_t kPointwiseThreads = 128;
+constexpr int64_t kReductionThreads = 256;
+constexpr int64_t kMostThreads = 512;
+constexpr int64_t kLargestCluster = 8;
+constexpr int64_t kHostTile = 256;
+constexpr int64_t kLongestResidentHostRow = 4096;
+// Each lane adds this many values at most before the host splits a sum, which bounds its rounding error.
+constexpr int64_t kMostHostSteps = 128;
+
+int64_t power_of_two_from(int64_t value) {
+  return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::max<int64_t>(value, 1))));
+}
+
+// The widest of a few widths that wastes at most a quarter of a row.
+int64_t fitting_width(int64_t length, int64_t widest) {
+  int64_t width = widest;
+  while (width > 4 && round_up(length, width) * 3 > length * 4) width /= 4;
+  return width;
+}
+
+class Chooser {
+ public:
+  Chooser(const Nest& nest, const NestProblem& problem, const Target& target)
+      : nest_(nest), analysis_(nest), target_(target), last_(problem.value_of(nest, nest.axes.back().extent)) {
+    for (size_t axis = 0; axis + 1 < nest.axes.size(); ++axis) {
+      (nest.axes[axis].reduced ? reduced_ : kept_) *= problem.value_of(nest, nest.axes[axis].extent);
+    }
+  }
+
+  bool is_empty() const { return kept_ == 0 || (last_ == 0 && !nest_.axes.back().reduced); }
+
+  NestTiling tiling() const {
+    if (!analysis_.reduces()) return pointwise();
+    if (target_.is_sequential()) return nest_.axes.back().reduced ? host_rows() : host_columns();
+    return nest_.axes.back().reduced ? rows() : columns();
+  }
+
+  // How many blocks should share each reduction.
+  int64_t splits(const NestTiling& tiling) const {
+    if (tiling.resident || !analysis_.reduces() || count(Kind::Scan) != 0) return 1;
+    const bool by_rows = nest_.axes.back().reduced;
+    const int64_t across = ceil_div(last_, tiling.columns);
+    const int64_t blocks = by_rows ? ceil_div(kept_, tiling.rows) : kept_ * across;
+    const int64_t steps = by_rows ? reduced_ * across : ceil_div(reduced_, tiling.rows);
+    if (target_.is_sequential()) return std::clamp<int64_t>(ceil_div(steps, kMostHostSteps), 1, 4096);
+    // A second launch costs about as much as a few steps.
+    if (steps <= 4 || blocks >= 2 * int64_t{target_.units}) return 1;
+    return std::min({steps / 2, ceil_div(4 * int64_t{target_.units}, blocks), by_rows ? int64_t{1024} : 128});
+  }
+
+ private:
+  int64_t count(Kind kind) const { return std::ranges::count(nest_.terms, kind, &Nest::Term::kind); }
+
+  NestTiling pointwise() const {
+    NestTiling tiling;
+    for (const Nest::Tensor& tensor : nest_.tensors) {
+      const auto unit = std::ranges::find_if(tensor.strides, [](const Expr& stride) { return is_constant(stride, 1); });
+      if (unit < tensor.strides.end() - 1 && !is_constant(tensor.strides.back(), 0)) {
+        tiling.neighbour = static_cast<int>(unit - tensor.strides.begin());
+      }
+    }
+    const int64_t elements = target_.is_sequential() ? kHostTile : kPointwiseThreads * kRun;
+    const int64_t widest = tiling.neighbour >= 0 ? elements / 16 : 256;
+    tiling.columns = static_cast<int>(nest_.axes.size() == 1 ? elements : fitting_width(last_, widest));
+    tiling.rows = static_cast<int>(elements / tiling.columns);
+    tiling.column_threads = target_.is_sequential() ? 1 : kPointwiseThreads;
+    return tiling;
+  }
+
+  NestTiling host_rows() const {
+    const bool resident = reduced_ == 1 && last_ <= kLongestResidentHostRow && count(Kind::Scan) == 0;
+    const int64_t granule = std::max<int64_t>(16, power_of_two_from(last_) / 8);
+    const int64_t whole = as_integer(nest_.axes.back().extent) ? last_ : round_up(last_, granule);
+    const int64_t columns = std::max<int64_t>(resident ? whole : std::min(whole, kHostTile), 1);
+    return {.columns = static_cast<int>(columns), .resident = resident};
+  }
+
+  NestTiling host_columns() const {
+    return {.columns = static_cast<int>(std::min(power_of_two_from(last_), kHostTile))};
+  }
+
+  // The runs of a row that each thread has registers for.
+  int64_t runs_per_thread() const {
+    int64_t words = 0;
+    for (int term = 0; term < std::ssize(nest_.terms); ++term) {
+      const Nest::Term& each = nest_.terms[term];
+      // What every row shares, such as a norm's weights, is only loaded for the last pass.
+      if (each.kind != Kind::Load || !analysis_.varies_in_row(term)) continue;
+      if (nest_.axes.size() > 1 && std::popcount(analysis_[term].axes) == 1 && each.indices.empty()) continue;
+      words += byte_size(each.variable->type.scalar) > 4 ? 2 : 1;
+    }
+    return words <= 1 ? 4 : words <= 4 ? 2 : 1;
+  }
+
+  NestTiling rows() const {
+    const int64_t runs = std::max<int64_t>(ceil_div(last_, kRun), 1);
+    const int64_t roomiest = runs_per_thread();
+    // Few rows leave most of the chip idle, so each is spread widely.
+    const bool few = kept_ <= target_.units && runs <= kMostThreads;
+    int64_t threads = std::max(std::min<int64_t>(power_of_two_from(runs), target_.wave_size),
+                               power_of_two_from(ceil_div(runs, few ? 1 : roomiest)));
+    const int64_t cluster = std::clamp<int64_t>(few ? 1 : threads / kReductionThreads, 1,
+                                                std::min<int64_t>(target_.max_cluster, kLargestCluster));
+    const bool fits =
+        analysis_.passes() > 1 ? threads / cluster <= kMostThreads : cluster == 1 && threads <= kMostThreads;
+    NestTiling tiling = {.resident = reduced_ == 1 && fits && count(Kind::Scan) == 0};
+    int64_t rounds = ceil_div(runs, threads);
+    if (tiling.resident) {
+      tiling.cluster = static_cast<int>(cluster);
+    } else {
+      threads = std::min(threads, kReductionThreads);
+      rounds = std::min<int64_t>(ceil_div(runs, threads), count(Kind::Reduce) + count(Kind::Load) > 4 ? 1 : 2);
+      if (count(Kind::Scan) != 0) rounds = 1;
+    }
+    tiling.columns =
+        static_cast<int>(std::min(threads * rounds * kRun, runs == 1 ? power_of_two_from(last_) : 1 << 30));
+    tiling.column_threads = static_cast<int>(threads / tiling.cluster);
+    tiling.rows = tiling.row_threads = static_cast<int>(std::max<int64_t>(kPointwiseThreads / threads, 1));
+    // While one block of a unit waits for its reductions, another should be loading.
+    if (tiling.column_threads == kMostThreads && roomiest == 4) tiling.blocks_per_unit = 2;
+    return tiling;
+  }
+
+  NestTiling columns() const {
+    const int64_t rows_per_thread = reduced_ > 1 && count(Kind::Scan) == 0 ? 2 : 1;
+    const int64_t most_down = power_of_two_from(ceil_div(reduced_, rows_per_thread));
+    const int64_t across =
+        std::min(kReductionThreads / std::min<int64_t>(most_down, 16), power_of_two_from(ceil_div(last_, kRun)));
+    const int64_t down = std::max(std::min(most_down, kReductionThreads / across), target_.wave_size / across);
+    return {.rows = static_cast<int>(down * rows_per_thread),
+            .columns = static_cast<int>(std::min(across * kRun, power_of_two_from(last_))),
+            .row_threads = static_cast<int>(down),
+            .column_threads = static_cast<int>(across),
+            .resident = reduced_ <= down * rows_per_thread && count(Kind::Scan) == 0};
+  }
+
+  const Nest& nest_;
+  NestAnalysis analysis_;
+  const Target& target_;
+  int64_t last_;
+  // The points of the other axes.
+  int64_t kept_ = 1;
+  int64_t reduced_ = 1;
+};
+
+}  // namespace
+
+std::optional<NestChoice> choose_nest(const Nest& nest, const NestProblem& problem, const Target& target) {
+  const Chooser chooser(nest, problem, target);
+  if (chooser.is_empty()) return std::nullopt;
+  NestChoice choice = {{find_facts(nest, problem, target), chooser.tiling()}, problem.parameters};
+  if (const int64_t splits = chooser.splits(choice.variant.tiling); splits > 1) {
+    choice.variant.tiling.split = true;
+    choice.scalars.push_back(splits);
+  }
+  return choice;
+}
+
+}  // namespace tile
