@@ -55,7 +55,8 @@ target_compile_options(_C PRIVATE -idirafter${torch_dir}/include)  # for its cop
 set_source_files_properties(csrc/python/module.cpp PROPERTIES COMPILE_DEFINITIONS TILE_TORCH_RELEASE="${torch_release}")
 
 # Apart from _C, which has to load beside any PyTorch in order to say which one it needs.
-Python_add_library(_executor MODULE WITH_SOABI csrc/ops/python/executor_module.cpp csrc/ops/python/launcher.cpp)
+file(GLOB executor_sources CONFIGURE_DEPENDS csrc/ops/python/*.cpp)
+Python_add_library(_executor MODULE WITH_SOABI ${executor_sources})
 target_link_libraries(_executor PRIVATE tile_ops tile_core tile_torch ${torch_dir}/lib/libtorch_python.so)
 target_compile_options(_executor PRIVATE -fvisibility=hidden)
 

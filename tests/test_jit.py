@@ -43,6 +43,10 @@ def test_containers_are_compile_time_arguments():
     assert make([8], {"factor": 3}) is make([8], {"factor": 3}) is not make([8], {"factor": 4})
     with raises(TypeError, "must be hashable, or a list, dict or set, not bytearray"):
         make(bytearray(1), {})
+    endless = []
+    endless.append(endless)
+    with raises(RecursionError, "in a compile-time argument"):
+        make(endless, {})
 
 
 def scale_with(sizes, options):

@@ -29,7 +29,7 @@ using CallKey = c10::SmallVector<int64_t, 64>;
 struct HashCallKey {
   size_t operator()(const CallKey& key) const {
     uint64_t hash = 0;
-    for (const int64_t word : key) hash = (std::rotl(hash, 23) ^ word) * 0x9E3779B97F4A7C15;
+    for (const int64_t word : key) hash = std::rotl(hash, 23) + word;
     return hash;
   }
 };
@@ -43,9 +43,14 @@ void describe(const Argument& argument, CallKey& key) {
     return;
   }
   const at::TensorBase& tensor = *argument.tensor;
-  key.append({tensor.dim(), static_cast<int64_t>(tensor.scalar_type()), tensor.get_device()});
-  key.append(tensor.sizes().begin(), tensor.sizes().end());
-  key.append(tensor.strides().begin(), tensor.strides().end());
+  const c10::IntArrayRef sizes = tensor.sizes();
+  const c10::IntArrayRef strides = tensor.strides();
+  const auto rank = static_cast<int64_t>(sizes.size());
+  key.push_back(rank << 32 | static_cast<int64_t>(tensor.scalar_type()) << 16 | (tensor.get_device() + 1));
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    key.push_back(sizes[dim]);
+    key.push_back(strides[dim]);
+  }
 }
 
 Footprint footprint_of(const at::TensorBase& tensor, void* address) {

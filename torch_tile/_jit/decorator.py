@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.compiler import is_compiling
 
+from torch_tile import _executor
+from torch_tile._executor import key_of
 from torch_tile._jit import registry
 from torch_tile._jit.compiling import attempt, kernels_of, prepare_all
 from torch_tile._jit.kernel import JITKernel
-from torch_tile._jit.keys import key_of
 from torch_tile._jit.options import Flags, Options, OutIdx, PassConfigs, Target
 from torch_tile.language.buffers import as_shape, dense_strides
 from torch_tile.language.functions import ConstSource, EagerFunction
@@ -52,7 +53,7 @@ class Form:
     """Where the arguments are, in calls with so many positional ones and these keywords.
 
     Binding a signature takes longer than a launch, so it is done once for each form. Positions count through the
-    positional arguments, the keywords, and then `defaults`.
+    positional arguments, the keywords, and then `defaults`. csrc/ops/python/function_calls.cpp reads these fields.
     """
 
     def __init__(self, function: JITFunction, positional: int, keywords: tuple[str, ...]) -> None:
@@ -93,32 +94,16 @@ class JITFunction:
             from torch_tile._jit.graph import call_function
 
             return call_function(self._token, args, kwargs)
-        form = self.form(len(args), tuple(kwargs))
-        values = (*args, *kwargs.values(), *form.defaults)
-        inputs = [values[i] for i in form.inputs]
-        static = tuple([key_of(values[i]) for i in form.static])
-        try:
-            readings, kernels = form.known[static]
-            kernel = kernels[_read(readings, inputs)]
-        except (KeyError, AttributeError, IndexError):
-            kernel = None
-        if kernel is None:
-            kernel = self._learn(form, static, inputs, args, kwargs)
-        if not self.is_eager:
-            return kernel
-        if form.launch_options:
-            return kernel.launch(*inputs, **{name: values[i] for name, i in form.launch_options.items()})
-        return kernel.launch(*inputs)
+        return _executor.call_function(self, args, kwargs)
 
-    def _learn(self, form: Form, static: Hashable, inputs: list[Any], args: Args, kwargs: Keywords) -> JITKernel:
+    def _learn(self, form: Form, static: Hashable, args: Args, kwargs: Keywords) -> JITKernel:
+        """For a call whose kernel is not in `form.known`. The caller enters it there."""
         if form.missing:
             raise TypeError(f"{self.func.__name__} is missing the argument {form.missing[0]}")
         kwargs = {name: value for name, value in kwargs.items() if name not in form.launch_options}
         kernel = self.kernel_for(args, kwargs) if self.is_eager else self.compile(*args, **kwargs)
         if static not in form.known:
             form.known[static] = (self.readings(args, kwargs), {})
-        readings, kernels = form.known[static]
-        kernels[_read(readings, inputs)] = kernel
         return kernel
 
     def form(self, positional: int, keywords: tuple[str, ...]) -> Form:
@@ -212,12 +197,6 @@ class JITFunction:
         if source.axis >= tensor.dim():
             raise RuntimeError(f"{self.func.__name__}: {name} is {what}, but that has shape {list(tensor.shape)}")
         return (tensor.stride(source.axis) if source.is_stride else tensor.size(source.axis)) * source.factor
-
-
-def _read(readings: tuple[Reading, ...], inputs: list[Any]) -> tuple[int, ...]:
-    return tuple(
-        [(inputs[i].stride() if is_stride else inputs[i].shape)[axis] for _, i, is_stride, axis, _ in readings]
-    )
 
 
 def jit(

@@ -33,7 +33,7 @@ def _define(name: str, kernel: JITKernel) -> Any:
     outputs = [kernel.params[index] for index in kernel.out_idx]
 
     def run(*args: Any) -> Any:
-        results = kernel.launch(*args)
+        results = kernel.launch(args)
         return tuple(results) if len(outputs) > 1 else results
 
     def allocate(*args: Any) -> Any:

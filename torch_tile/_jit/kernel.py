@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -57,6 +57,7 @@ class JITKernel:
         self.latency: float | None = None
         self.ref_latency: float | None = None
         self._launcher = make_launcher(func, self.out_idx, self.options)
+        self._call = self._launcher.caller()
         self._listings: dict[Any, list[_Binary]] = {}
         self.token = registry.register(self)
         if options.debug_root_path is not None:
@@ -68,16 +69,15 @@ class JITKernel:
             from torch_tile._jit.graph import call_kernel
 
             return call_kernel(self.token, *args, stream=stream)
-        return self.launch(*args, stream=stream, skip_check=skip_check)
+        return self.launch(args, stream, skip_check)
 
-    def launch(self, *args: Any, stream: Stream = None, skip_check: bool = False) -> Any:
+    def launch(self, args: tuple[Any, ...], stream: Stream = None, skip_check: bool = False) -> Any:
         """A call that is never recorded in a graph."""
         if isinstance(stream, int):
             stream = _stream_with_handle(stream)
         if hooks.installed:
-            launcher = self._launcher
-            return hooks.run_inside(hooks.installed[:], self, args, lambda: launcher.call(args, stream, skip_check))
-        return self._launcher.call(args, stream, skip_check)
+            return hooks.run_inside(hooks.installed[:], self, args, partial(self._call, args, stream, skip_check))
+        return self._call(args, stream, skip_check)
 
     def __repr__(self) -> str:
         return f"<JITKernel {self.name}({', '.join(param.name for param in self.input_params)})>"

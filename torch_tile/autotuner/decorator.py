@@ -80,8 +80,8 @@ class TunedFunction(JITFunction):
         inputs = [values[i] for i in form.inputs]
         return None if form.missing or all(value is None for value in inputs) else inputs
 
-    def _learn(self, form: Form, static: Hashable, inputs: list[Any], args: Args, kwargs: Keywords) -> JITKernel:
-        kernel = super()._learn(form, static, inputs, args, kwargs)
+    def _learn(self, form: Form, static: Hashable, args: Args, kwargs: Keywords) -> JITKernel:
+        kernel = super()._learn(form, static, args, kwargs)
         if search.is_capturing():
             del form.known[static]  # so that the first call after the capture tunes
         return kernel

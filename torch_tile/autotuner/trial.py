@@ -74,7 +74,7 @@ class Trials:
     def _check(self, kernel: JITKernel, inputs: list[Any]) -> None:
         settings, profiler = self._settings, kernel.get_profiler()
         if settings.ref_prog is None or settings.skip_check:
-            kernel.launch(*copies_of(inputs))
+            kernel.launch(tuple(copies_of(inputs)))
         elif settings.manual_check_prog is not None:
             profiler.manual_assert_close(settings.ref_prog, inputs, settings.manual_check_prog)
         else:
@@ -104,7 +104,7 @@ class Trials:
 
         def launch() -> None:
             check_time()
-            kernel.launch(*copies)
+            kernel.launch(tuple(copies))
 
         estimate = timer.estimate(launch, 3)
         if settings.early_stop and estimate > settings.early_stop_factor * self._best:

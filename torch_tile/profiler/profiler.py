@@ -56,6 +56,10 @@ class Profiler:
         tensor = next((value for value in inputs if isinstance(value, torch.Tensor)), None)
         return self.kernel.default_device() if tensor is None else tensor.device
 
+    def _launch(self, *inputs: Any) -> Any:
+        """The autotuner may check a kernel while torch.compile is tracing, and that is no part of the graph."""
+        return self.kernel.launch(inputs)
+
     def _results(self, program: Program, inputs: Sequence[Any]) -> list[Any]:
         """What it returns, or else what it leaves in the arguments that the kernel writes."""
         copies = copies_of(inputs)
@@ -63,7 +67,7 @@ class Profiler:
 
     def _both_results(self, reference: Program, inputs: Sequence[Any] | None) -> tuple[list[Any], list[Any]]:
         inputs = self.make_inputs() if inputs is None else inputs
-        return self._results(self.kernel.launch, inputs), self._results(reference, inputs)
+        return self._results(self._launch, inputs), self._results(reference, inputs)
 
     def assert_allclose(
         self,
@@ -105,9 +109,9 @@ class Profiler:
     def assert_consistent(self, repeat: int = 10) -> None:
         """Raises AssertionError unless every rerun on the same inputs gives close results."""
         inputs = self.make_inputs()
-        first = self._results(self.kernel.launch, inputs)
+        first = self._results(self._launch, inputs)
         for _ in range(repeat):
-            for again, result in zip(self._results(self.kernel.launch, inputs), first, strict=True):
+            for again, result in zip(self._results(self._launch, inputs), first, strict=True):
                 torch_assert_close(again, result, 1e-5, 1e-8, 0, base_name="a rerun", ref_name="the first run")
 
     def run_once(self, func: Program | None = None) -> Any:

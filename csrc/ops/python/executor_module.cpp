@@ -9,6 +9,7 @@
 
 #include "ops/executor.h"
 #include "ops/launch.h"
+#include "ops/python/function_calls.h"
 #include "ops/python/launcher.h"
 #include "support/error.h"
 
@@ -183,6 +184,7 @@ Expr combine_sizes(const std::string& name, py::handle a, py::handle b) {
 PYBIND11_MODULE(_executor, module) {
   using namespace tile;
   bind_launcher(module);
+  bind_function_calls(module);
   py::enum_<graph::Effect>(module, "Effect")
       .value("NONE", graph::Effect::None)
       .value("VIEW", graph::Effect::View)

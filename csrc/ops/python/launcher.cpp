@@ -11,6 +11,7 @@
 
 #include "ir/text.h"
 #include "ops/launch.h"
+#include "ops/python/fast_call.h"
 #include "ops/user_kernel.h"
 #include "passes/fast_math.h"
 
@@ -85,10 +86,13 @@ std::optional<c10::Stream> to_stream(const Signature& signature, py::handle obje
 
 py::object wrap(const at::TensorBase& tensor) { return py::reinterpret_steal<py::object>(THPVariable_Wrap(tensor)); }
 
-// None, the one output, or a list of them.
-py::object call(const UserKernel& kernel, const py::tuple& inputs, py::handle stream, bool skip_check) {
+// Takes the inputs, the stream and skip_check. Returns None, the one output, or a list of them.
+py::object call(py::handle capsule, FastArguments given) {
+  const auto& kernel = **py::reinterpret_borrow<py::capsule>(capsule).get_pointer<std::shared_ptr<UserKernel>>();
+  const auto inputs = py::tuple(py::reinterpret_borrow<py::object>(given[0]));
   const Arguments arguments = to_arguments(kernel, inputs);
-  const CallOptions options = {to_stream(kernel.signature(), stream), skip_check};
+  const CallOptions options = {to_stream(kernel.signature(), given[1]),
+                               py::bool_(py::reinterpret_borrow<py::object>(given[2]))};
   UserKernel::Outputs outputs;
   try {
     const py::gil_scoped_release without_lock;
@@ -102,6 +106,12 @@ py::object call(const UserKernel& kernel, const py::tuple& inputs, py::handle st
   py::list list;
   for (const at::TensorBase& output : outputs) list.append(wrap(output));
   return list;
+}
+
+py::object make_caller(const std::shared_ptr<UserKernel>& kernel) {
+  const py::capsule owner(new std::shared_ptr(kernel),
+                          [](void* held) { delete static_cast<std::shared_ptr<UserKernel>*>(held); });
+  return fast_function<call>("call", owner);
 }
 
 // The sizes and strides of these parameters, given the inputs or some of them.
@@ -131,12 +141,12 @@ py::list binaries(const UserKernel& kernel, const std::optional<std::string>& ch
   return result;
 }
 
-std::unique_ptr<UserKernel> make_kernel(std::string name, std::vector<Parameter> parameters, std::string_view declared,
+std::shared_ptr<UserKernel> make_kernel(std::string name, std::vector<Parameter> parameters, std::string_view declared,
                                         std::string_view text, std::vector<size_t> outputs,
                                         std::optional<c10::Device> target, bool fast_math) {
   Program program = parse_program(text);
   if (fast_math) use_fast_math(program);
-  return std::make_unique<UserKernel>(Signature(std::move(name), std::move(parameters), parse_program(declared)),
+  return std::make_shared<UserKernel>(Signature(std::move(name), std::move(parameters), parse_program(declared)),
                                       std::move(program), std::move(outputs),
                                       target ? std::optional(target->type()) : std::nullopt);
 }
@@ -150,9 +160,9 @@ void bind_launcher(py::module_& module) {
       .value("POINTER", Parameter::Kind::Pointer);
   py::class_<Parameter>(module, "Parameter")
       .def(py::init<std::string, Parameter::Kind, std::vector<c10::ScalarType>, int64_t, bool>());
-  py::class_<UserKernel>(module, "Launcher")
+  py::class_<UserKernel, std::shared_ptr<UserKernel>>(module, "Launcher")
       .def(py::init(&make_kernel))
-      .def("call", &call)
+      .def("caller", &make_caller)
       .def("writes", &UserKernel::writes)
       .def("layouts", &layouts)
       .def("binaries", &binaries)
