@@ -1,16 +1,17 @@
 """What a call of a user's kernel checks, works out and allocates."""
 
+import ctypes
+import functools
 import gc
 import itertools
 import random
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
-from jit_kernels import accumulate, copy_through_shared, scale
+from jit_kernels import accumulate, copy_through_shared, eager_add, scale
 from torch.testing import assert_close
 
 import torch_tile
@@ -343,13 +344,35 @@ def test_hooks_nest_around_launches_and_failures():
     assert [rest for _, *rest in seen] == [["scaled", 1]] * 3 + [["scaled", 0]] * 2
 
 
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+class HeapFigures(ctypes.Structure):
+    """glibc's struct mallinfo2."""
+
+    _fields_ = (
+        ("first", ctypes.c_size_t * 4),
+        ("hblkhd", ctypes.c_size_t),
+        ("middle", ctypes.c_size_t * 2),
+        ("uordblks", ctypes.c_size_t),
+        ("last", ctypes.c_size_t * 2),
+    )
 
 
-def test_a_million_launches_leak_nothing():
-    kernel = torch_tile.compile(scale(4), out_idx=-1, target="llvm")
-    x, wrong, calls = torch.ones(4), torch.ones(5), itertools.count()
+def allocated_bytes():
+    """What malloc has handed out. Resident pages also move with the machine's load."""
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = HeapFigures
+    figures = mallinfo2()
+    return figures.uordblks + figures.hblkhd
+
+
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_a_million_launches_leak_nothing(is_eager):
+    x, wrong, calls = torch.ones(1, 4), torch.ones(2, 5), itertools.count()
+    if is_eager:
+        callee, tile = eager_add(), 1000
+        call = functools.partial(callee, x, tile=tile, skip_check=False)
+    else:
+        callee = call = torch_tile.compile(scale(4), out_idx=-1, target="llvm")
+        x, tile = x[0], object()
 
     def hook(launched, args):
         next(calls)
@@ -357,21 +380,21 @@ def test_a_million_launches_leak_nothing():
     def launch(rounds):
         for _ in range(rounds):
             for _ in range(98):
-                kernel(x)
+                call(x)
             for bad in (wrong, "no tensor"):
                 with pytest.raises((RuntimeError, TypeError)):
-                    kernel(bad)
+                    call(bad)
 
     def footprint():
         gc.collect()
-        references = [sys.getrefcount(thing) for thing in (kernel, x, wrong, hook)]
+        references = [sys.getrefcount(thing) for thing in (callee, x, wrong, tile, hook)]
         return references, x._use_count(), wrong._use_count()
 
     with torch_tile.add_launch_hooks(hook, hook):
         launch(100)
-        references, blocks, resident = footprint(), sys.getallocatedblocks(), resident_bytes()
+        references, blocks, allocated = footprint(), sys.getallocatedblocks(), allocated_bytes()
         launch(10_000)
         assert footprint() == references
     assert next(calls) == 2 * 1_010_000
     assert sys.getallocatedblocks() - blocks < 1000
-    assert resident_bytes() - resident < 2**20
+    assert allocated_bytes() - allocated < 2**16
