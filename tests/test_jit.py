@@ -111,6 +111,7 @@ def test_options_are_accepted(options):
         ({"target": "metal"}, "target is 'metal', not one of auto, cuda"),
         ({"execution_backend": "tvm"}, "execution_backend is 'tvm', not one of auto"),
         ({"pass_configs": {"tl.go_faster": True}}, "pass_configs: 'tl.go_faster' is not a valid PassConfigKey"),
+        ({"pass_configs": {"tl.config_index_bitwidth": 16}}, "TL_CONFIG_INDEX_BITWIDTH is 16, not 32 or 64"),
         ({"out_idx": [3]}, "out_idx has 3, but accumulated has 3 parameters"),
         ({"out_idx": [-1]}, "out_idx must name tensors, each once, but -1 is weight"),
         ({"out_idx": [0, -3]}, "out_idx must name tensors, each once, but -3 is total"),

@@ -3,10 +3,11 @@
 import itertools
 import os
 import random
+import time
 
 import pytest
 import torch
-from language_checks import assert_equal, integers, run
+from language_checks import assert_equal, integers, refused, run
 
 import torch_tile
 import torch_tile.language as T
@@ -398,3 +399,87 @@ def test_an_axis_longer_than_two_to_the_31(real_device):
     x[5::part] = torch.arange(1, 13)
     run(sample, x, y)
     assert y.tolist() == list(range(1, 13))
+
+
+def test_flat_indices_of_a_tensor_with_more_than_two_to_the_31_elements(real_device):
+    rows, width, part = 3072, 2**20, 2**28
+
+    @T.prim_func
+    def sample(x: T.Tensor((rows, width), "uint8"), order: T.Tensor((12,), "int32"), y: T.Tensor((2, 12), "uint8")):
+        with T.Kernel(12, threads=32) as block:
+            flat = block * part + 5
+            if flat >= 0:
+                y[0, block] = x[flat // width, flat % width]
+            if block == 0:
+                for i in T.Parallel(12):
+                    y[1, i] = x[(order[i] * part + 5) // width, (i * part + 5) % width]
+
+    x, y = (torch.empty(shape, dtype=torch.uint8, device=real_device) for shape in ((rows, width), (2, 12)))
+    x.view(-1)[5::part] = torch.arange(1, 13)
+    run(sample, x, torch.arange(12, dtype=torch.int32, device=real_device), y)
+    assert y.tolist() == [list(range(1, 13))] * 2
+
+
+WIDE_INDICES = {torch_tile.PassConfigKey.TL_CONFIG_INDEX_BITWIDTH: 64}
+
+
+def test_wide_indices_on_request(device):
+    step = 2**30 + 1
+
+    @T.prim_func
+    def scatter(x: T.Tensor((7,)), y: T.Tensor((8, 8))):
+        with T.Kernel(8, threads=32) as block:
+            for i in T.Parallel(8):
+                y[block, i] = x[(block * step + i * step) % 7]
+
+    kernel = torch_tile.compile(scatter, out_idx=-1, pass_configs=WIDE_INDICES)
+    x, indices = torch.arange(7.0, device=device), torch.arange(8, device=device)
+    assert_equal(kernel(x), x[(indices[:, None] + indices) * step % 7])
+    step += 1
+    with pytest.raises(T.TraceError, match="a value that it reads has changed"):
+        torch_tile.compile(scatter, pass_configs=WIDE_INDICES)
+
+
+def test_wide_indices_keep_the_copy_engine():
+    narrow = attention(2, 250)
+    wide = torch_tile.compile(narrow.prim_func, out_idx=[3, 4], pass_configs=WIDE_INDICES)
+    q, k, v = torch.randn(3, 2, 250, 32).half()
+    with torch_tile.simulate("sm_90a"):
+        assert_equal(wide(q, k, v), narrow(q, k, v))
+        copies = [kernel.get_ptx().count("cp.async.bulk.tensor") for kernel in (wide, narrow)]
+    assert copies[0] == copies[1] > 0
+
+
+def test_tiles_at_int64_offsets(device):
+    @T.prim_func
+    def gather(x: T.Tensor((24, 64)), starts: T.Tensor((6,), "int64"), y: T.Tensor((6, 8, 64))):
+        with T.Kernel(1):
+            tile = T.alloc_shared((8, 64), "float32")
+            for k in T.Pipelined(6, num_stages=2):
+                T.copy(x[starts[k], 0], tile)
+                T.copy(tile, y[k, :, :])
+
+    x, starts = torch.randn(24, 64, device=device), torch.tensor([3, -2, 20, 2**32, -(2**32), 2**31], device=device)
+    rows = starts[:, None] + torch.arange(8, device=device)
+    expected = x[rows.clamp(0, 23)] * ((rows >= 0) & (rows < 24))[..., None]
+    assert_equal(torch_tile.compile(gather, out_idx=-1)(x, starts), expected)
+
+
+def test_a_variable_cannot_be_shared():
+    with refused("its scope cannot be 'shared'", T.UnsupportedError):
+
+        @T.prim_func
+        def counter(y: T.Tensor((1,))):
+            with T.Kernel(1):
+                y[0] = T.alloc_var("float32", "shared")  # here
+
+
+def test_cold_compiles_are_quick_and_need_no_toolkit(monkeypatch):
+    """TileLang takes about 2.5 s of processor time for each kernel."""
+    monkeypatch.setenv("PATH", "")
+    lengths = range(128, 228) if os.environ.get("TILE_TEST_EXHAUSTIVE") else range(128, 132)
+    start = time.process_time()
+    for length in lengths:
+        kernel = torch_tile.compile(attention(1, length).prim_func, target="cuda")
+        assert kernel.n_regs > 0
+    assert (time.process_time() - start) / len(lengths) < 1

@@ -4,10 +4,11 @@ from enum import Enum
 
 
 class PassConfigKey(str, Enum):
-    """All but the first two steer or report on passes that torch_tile does not have, and change nothing."""
+    """All but the first three steer or report on passes that torch_tile does not have, and change nothing."""
 
     TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
     TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
+    TL_CONFIG_INDEX_BITWIDTH = "tl.config_index_bitwidth"
 
     CUDA_KERNELS_OUTPUT_DIR = "cuda.kernels_output_dir"
     TIR_DISABLE_CSE = "tirx.disable_cse_tir"
@@ -20,7 +21,6 @@ class PassConfigKey(str, Enum):
     TIR_SIMPLIFY = "tirx.Simplify"
     TIR_USE_ASYNC_COPY = "tirx.use_async_copy"
     TL_AST_PRINT_ENABLE = "tl.ast_print_enable"
-    TL_CONFIG_INDEX_BITWIDTH = "tl.config_index_bitwidth"
     TL_DEBUG_MERGE_SHARED_MEMORY_ALLOCATIONS = "tl.debug_merge_shared_memory_allocations"
     TL_DISABLE_BUFFER_INIT_CHECK = "tl.disable_buffer_init_check"
     TL_DISABLE_DATA_RACE_CHECK = "tl.disable_data_race_check"

@@ -47,8 +47,8 @@ class JITKernel:
         options = options or Options.of(out_idx, **choices)
         if not isinstance(func, PrimFunc):
             raise TypeError(f"a kernel is made from a T.prim_func, not from {func!r}")
-        self.prim_func = func
         self.options = options.over(func.pass_configs, func.compile_flags)
+        self.prim_func = func = func.with_wide_indices() if self.options.wide_indices else func
         self.params = list(func.params)
         self.out_idx = output_indices(func, options.out_idx)
         self.input_params = [param for index, param in enumerate(func.params) if index not in self.out_idx]

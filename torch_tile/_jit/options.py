@@ -81,6 +81,13 @@ class Options:
         return replace(self, pass_configs=self.pass_configs | _pass_configs(pass_configs))
 
     @property
+    def wide_indices(self) -> bool:
+        bits = self.pass_configs.get(PassConfigKey.TL_CONFIG_INDEX_BITWIDTH)
+        if bits not in (None, 32, 64):
+            raise ValueError(f"pass_configs: TL_CONFIG_INDEX_BITWIDTH is {bits!r}, not 32 or 64")
+        return bool(bits == 64)
+
+    @property
     def fast_math(self) -> bool:
         flags = self.flags + _flags(self.pass_configs.get(PassConfigKey.TL_DEVICE_COMPILE_FLAGS))
         asked = self.pass_configs.get(PassConfigKey.TL_ENABLE_FAST_MATH, False)

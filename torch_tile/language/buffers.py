@@ -13,9 +13,21 @@ from torch_tile.language import encodings
 from torch_tile.language.dtypes import INT64, DType
 from torch_tile.language.errors import fail, here
 from torch_tile.language.trace import current, emit, is_parallel_index
-from torch_tile.language.values import Value, as_condition, as_index, as_value, if_then_else, is_scalar, plain
+from torch_tile.language.values import (
+    Value,
+    as_condition,
+    as_index,
+    as_value,
+    binary,
+    if_then_else,
+    is_scalar,
+    plain,
+    widened,
+)
 
 Size = int | Value
+
+LARGEST_INT32_SIZE = 2**31 - 2**20  # leaves room to round a size up to a tile
 
 
 def dense_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
@@ -124,8 +136,12 @@ class Buffer:
     def __repr__(self) -> str:
         return f"{self.name}: {self.space} {self.dtype}{list(self.shape)}"
 
-    def _index(self, part: Any, axis: int) -> Value:
+    def _as_index(self, part: Any) -> Value:
         index = as_index(part)
+        return widened(index) if self.space == "global" and current().index_type == INT64 else index
+
+    def _index(self, part: Any, axis: int) -> Value:
+        index = self._as_index(part)
         if index.bounds[1] < 0:
             index = index + self.shape[axis]
         if self.space == "local" and is_parallel_index(index):
@@ -143,10 +159,17 @@ class Buffer:
         if part.step is not None and not as_index(part.step).same_as(as_index(1)):
             fail(f"a slice of {self.name} has the step {part.step}, but slices are contiguous. Use a parallel loop")
         size = self.shape[axis]
-        start = as_index(0 if part.start is None else part.start)
-        stop = as_index(size if part.stop is None else part.stop)
+        start = self._as_index(0 if part.start is None else part.start)
+        stop = self._as_index(size if part.stop is None else part.stop)
         start, stop = (end + size if end.bounds[1] < 0 else end for end in (start, stop))
         return start, plain(stop - start)
+
+
+def _coordinate(start: Value, size: _C.Expr) -> Value:
+    """The origin of a tile as an int32, which the copy engine needs. One that is far outside the axis stays outside."""
+    if start.dtype != INT64 or size.bounds[1] > LARGEST_INT32_SIZE:
+        return start
+    return binary("min", binary("max", start, -LARGEST_INT32_SIZE), LARGEST_INT32_SIZE).astype("int32")
 
 
 def _consecutive(lanes: Sequence[Value]) -> slice:
@@ -222,7 +245,9 @@ class Slice:
         return [int(extent) for extent in self.extents]
 
     def region(self, operation: str) -> _C.Region:
-        return _C.Region(self.buffer.storage, self.origin, self.constant_extents(operation))
+        is_tensor = self.buffer.space == "global"
+        origin = list(map(_coordinate, self.origin, self.buffer.storage.shape)) if is_tensor else self.origin
+        return _C.Region(self.buffer.storage, origin, self.constant_extents(operation))
 
     def __repr__(self) -> str:
         return f"{self.buffer.name}[{', '.join(f'{s} +: {n}' for s, n in zip(self.origin, self.extents, strict=True))}]"
@@ -265,7 +290,8 @@ def global_buffer(name: str, shape: Any, dtype: Any, strides: Any = None) -> Buf
     strides = dense_strides(shape) if strides is None else as_shape(strides)
     if len(strides) != len(shape) or any(isinstance(size, int) and size < 0 for size in (*shape, *strides)):
         fail(f"{name} needs a size and a stride for each axis, none negative, not {shape} and {strides}")
-    if any(as_index(size).bounds[1] >= 2**31 for size in shape):
+    known_count = math.prod(size for size in shape if isinstance(size, int))
+    if known_count >= 2**31 or any(as_index(size).bounds[1] >= 2**31 for size in shape):
         current().index_type = INT64
     sizes, steps = list(shape), list(strides)
     if dtype.packing > 1:

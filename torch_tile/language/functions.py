@@ -17,7 +17,7 @@ from torch_tile import _C
 from torch_tile.language import rewrite, source
 from torch_tile.language.activation import Activation, frozen
 from torch_tile.language.buffers import Buffer, Element, Variable, as_scalars, global_buffer
-from torch_tile.language.dtypes import DType
+from torch_tile.language.dtypes import INT32, INT64, DType
 from torch_tile.language.errors import NestedKernelError, OutsideKernelError, TraceError, checking, fail
 from torch_tile.language.kernels import Kernel
 from torch_tile.language.pointers import ptr
@@ -93,7 +93,12 @@ def _param(trace: Trace, name: str, argument: Buffer | Value | ptr, *, is_output
     )
 
 
-def _finish(trace: Trace, arguments: Mapping[str, Buffer | Value | ptr], out_idx: tuple[int, ...] = ()) -> PrimFunc:
+def _finish(
+    trace: Trace,
+    arguments: Mapping[str, Buffer | Value | ptr],
+    out_idx: tuple[int, ...],
+    retrace: Callable[[DType], PrimFunc] | None,
+) -> PrimFunc:
     if trace.checked_assertions < len(trace.assertions):
         _, message = trace.assertions[-1]
         raise TraceError(f"{message}: no kernel follows this assert to check it. Move it before T.Kernel")
@@ -109,7 +114,9 @@ def _finish(trace: Trace, arguments: Mapping[str, Buffer | Value | ptr], out_idx
     program = _C.Program(scalars, tensors, [workspace.storage for workspace in trace.workspaces], trace.kernels)
     with checking():
         program.verify()
-    return PrimFunc(trace.name, program, tuple(params), out_idx, trace.pass_configs, tuple(trace.compile_flags))
+    return PrimFunc(
+        trace.name, program, tuple(params), retrace, out_idx, trace.pass_configs, tuple(trace.compile_flags)
+    )
 
 
 def prim_func(func: Function | None = None, *, private: bool = False) -> Any:
@@ -247,8 +254,11 @@ class EagerFunction:
         arguments: Mapping[str, Any],
         constants: Mapping[str, int],
         around_body: Callable[[], Any] = contextlib.nullcontext,
+        index_type: DType = INT32,
     ) -> PrimFunc:
-        trace = Trace(self._function.__name__, is_eager=not self._is_prim_func, constants=dict(constants))
+        trace = Trace(
+            self._function.__name__, is_eager=not self._is_prim_func, constants=dict(constants), index_type=index_type
+        )
         parameters: dict[str, Any] = {}
         result = self._run(trace, arguments, parameters, around_body)
         returned = [] if result is None else list(result) if isinstance(result, tuple | list) else [result]
@@ -260,7 +270,10 @@ class EagerFunction:
                 f"T.empty outputs once, and nothing else, but it declares {trace.outputs} and returns {returned}"
             )
         out_idx = tuple(len(parameters) + trace.outputs.index(output) for output in returned)
-        return _finish(trace, {name: parameters[name] for name in self.runtime_names}, out_idx)
+        retrace = (
+            None if trace.index_type == INT64 else functools.partial(self.trace, arguments, constants, around_body)
+        )
+        return _finish(trace, {name: parameters[name] for name in self.runtime_names}, out_idx, retrace)
 
     def _run(
         self,

@@ -54,6 +54,8 @@ def alloc_local(shape: Any, dtype: Any, scope: str = "local") -> Any:
 
 def alloc_var(dtype: Any, *args: Any, scope: str = "local.var", init: Any = None) -> Any:
     """A scalar for each thread, which assignment stores into. It starts at `init`, or at zero."""
+    if others := {scope, *(value for value in args if isinstance(value, str))} - {"local.var", "local"}:
+        unsupported(f"a variable is each thread's own, so its scope cannot be {others.pop()!r}. Allocate a buffer")
     initial = [value for value in (*args, init) if value is not None and not isinstance(value, str)]
     if len(initial) > 1:
         fail("T.alloc_var takes one initial value", TypeError)

@@ -1,10 +1,14 @@
 """What tracing a function gives."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch_tile import _C
-from torch_tile.language.dtypes import DType
+from torch_tile.language.dtypes import INT32, INT64, DType
+from torch_tile.language.errors import TraceError
 
 Size = int | _C.Expr
 
@@ -37,6 +41,7 @@ class PrimFunc:
     name: str
     program: _C.Program
     params: tuple[Param, ...]
+    retrace: Callable[[DType], PrimFunc] | None = field(repr=False)  # with another index type, unless that is int64
     out_idx: tuple[int, ...] = ()  # the T.empty outputs, in the order they are returned
     pass_configs: dict[Any, Any] = field(default_factory=dict)
     compile_flags: tuple[str, ...] = ()
@@ -45,6 +50,17 @@ class PrimFunc:
     def buffer_map(self) -> dict[Param, Param]:
         """Each tensor parameter's `shape`, `strides` and `dtype`."""
         return {param: param for param in self.params if param.buffer is not None}
+
+    def with_wide_indices(self) -> PrimFunc:
+        """A `T.prim_func` is traced before its options are known, so this runs the function again."""
+        if self.retrace is None:
+            return self
+        if self.retrace(INT32).script() != self.script():
+            raise TraceError(
+                f"{self.name} must be traced again for 64-bit indices, but a value that it reads has changed. "
+                "Compile it before the change, or define it in a function that takes the value as an argument"
+            )
+        return self.retrace(INT64)
 
     def script(self) -> str:
         return self.program.text()

@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from torch_tile import _C
-from torch_tile.language.buffers import as_scalars, global_buffer
+from torch_tile.language.buffers import LARGEST_INT32_SIZE, as_scalars, global_buffer
 from torch_tile.language.dtypes import DType
 from torch_tile.language.errors import fail, unsupported
 from torch_tile.language.memory import view
@@ -16,8 +16,7 @@ from torch_tile.language.trace import current, take_name
 from torch_tile.language.values import Value, is_scalar
 from torch_tile.language.vectors import with_lanes
 
-# Sizes leave room to be rounded up to a tile without overflow.
-_LARGEST_SIZES = {"i32": 2**31 - 2**20, "i64": 2**48}
+_LARGEST_SIZES = {"i32": LARGEST_INT32_SIZE, "i64": 2**48}
 
 
 class Tensor:

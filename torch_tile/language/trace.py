@@ -78,7 +78,7 @@ class Trace:
     is_eager: bool = False
     constants: dict[str, int] | None = None
     symbols: dict[str, Value] = field(default_factory=dict)
-    # Of blocks and serial loops. It is int64 once a tensor has an axis that an int32 could not index.
+    # Of blocks, serial loops and indices into tensors. It is int64 once an int32 could not count a tensor's elements.
     index_type: DType = INT32
     # Conditions on sizes and scalars, from outside any kernel. Later kernels check them.
     assertions: list[tuple[Value, str]] = field(default_factory=list)

@@ -142,6 +142,15 @@ def as_index(scalar: Any) -> Value:
     return convert(scalar, INT64 if dtype.bits == 64 or dtype == "uint32" else INT32)
 
 
+def widened(index: _C.Expr) -> Value:
+    """An int64, whose sums, products and quotients cannot have wrapped at 32 bits on the way."""
+    if index.scalar in ("i32", "i64") and index.op in ("add", "sub", "mul", "div", "mod", "min", "max"):
+        return apply(index.op, *map(widened, index.operands))
+    if index.op == "cast" and (index.operands[0].scalar, index.scalar) == ("i32", "i64"):
+        return widened(index.operands[0])
+    return convert(Value(index), INT64)
+
+
 def plain(scalar: Any) -> Any:
     """An integer constant as a Python int, and anything else as it is."""
     if isinstance(scalar, Value) and scalar.dtype.is_integer and scalar.constant is not None:
