@@ -1,5 +1,6 @@
 """Compiling users' kernels: jit in both styles, its options and caches, torch.compile, and the alias."""
 
+import copy
 import os
 import re
 import subprocess
@@ -47,6 +48,20 @@ def test_containers_are_compile_time_arguments():
     endless.append(endless)
     with raises(RecursionError, "in a compile-time argument"):
         make(endless, {})
+
+
+def test_a_tensor_as_a_compile_time_argument_is_read_again_once_it_changes():
+    make, factor, x = torch_tile.jit(out_idx=-1)(lambda factor: scale(2, float(factor))), torch.tensor(2), torch.ones(2)
+    assert make(factor) is make(factor)
+    assert make(factor.fill_(5))(x).tolist() == [5, 5]
+
+
+def test_a_module_that_holds_kernels_can_be_copied():
+    module, x = torch.nn.Module(), torch.ones(1, 2)
+    module.kernel, module.add = torch_tile.compile(scale(2), out_idx=-1), eager_add()
+    module.add(x, x)
+    twin = copy.deepcopy(module)
+    assert twin.kernel(twin.add(x, x)[0]).tolist() == [4, 4]
 
 
 def scale_with(sizes, options):

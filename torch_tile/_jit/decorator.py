@@ -89,6 +89,9 @@ class JITFunction:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> JITFunction:
+        return self
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             from torch_tile._jit.graph import call_function

@@ -79,6 +79,10 @@ class JITKernel:
             return hooks.run_inside(hooks.installed[:], self, args, partial(self._call, args, stream, skip_check))
         return self._call(args, stream, skip_check)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> JITKernel:
+        """Like a function, it is shared by the copies of a module that holds it."""
+        return self
+
     def __repr__(self) -> str:
         return f"<JITKernel {self.name}({', '.join(param.name for param in self.input_params)})>"
 

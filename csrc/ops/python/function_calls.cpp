@@ -68,6 +68,10 @@ py::object key_of(py::handle value) {
   if (PyList_Check(raw) || PyTuple_Check(raw)) return with_type(py::tuple(keys_of_items(value)));
   if (PyDict_Check(raw)) return with_type(py::tuple(keys_of_items(value.attr("items")())));
   if (PyAnySet_Check(raw)) return with_type(py::frozenset(keys_of_items(value)));
+  if (THPVariable_Check(raw) && !THPVariable_Unpack(raw).is_inference()) {
+    // A tensor hashes by identity, whatever it holds. With the address first, its own `==` is never asked.
+    return py::make_tuple(reinterpret_cast<intptr_t>(raw), THPVariable_Unpack(raw)._version(), value);
+  }
   PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<py::object> expr;
   expr.call_once_and_store_result([] { return py::module_::import("torch_tile._C").attr("Expr"); });
   if (PyObject_TypeCheck(raw, reinterpret_cast<PyTypeObject*>(expr.get_stored().ptr()))) {
