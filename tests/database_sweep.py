@@ -7,6 +7,7 @@ two samples of every operator.
 import argparse
 import contextlib
 import copy
+import logging
 import random
 import sys
 import types
@@ -78,6 +79,10 @@ def assert_close(ours, eager, dtype):
     torch.testing.assert_close(ours, eager, equal_nan=True, **limits)
 
 
+def is_real(tensor):
+    return tensor.numel() > 0 and not tensor.is_complex()
+
+
 def is_dense_real(tensor):
     return tensor.is_floating_point() and tensor.layout == torch.strided and tensor.numel() > 0
 
@@ -119,7 +124,7 @@ def sweep_operator(op, options, dtype, chooser, failures):
     for sample in chooser.sample(samples, min(options.samples, len(samples))):
         args = (sample.input, *sample.args)
         report = check(name, lambda *a, **k: op.op(*a, **k), args, sample.kwargs, dtype, failures)
-        if report is not None and report.graphs and all(x.numel() for x in tensors((args, report.result))):
+        if report is not None and report.graphs and all(is_real(x) for x in tensors((args, report.result))):
             lowered = lowered is not False and not report.fallbacks.keys() - {"aten.randint.low"}
     return lowered
 
@@ -147,15 +152,18 @@ def main():
     parser.add_argument("--backward", action="store_true")
     parser.add_argument("--entries", type=int, help="how many to draw")
     parser.add_argument("--samples", type=int, default=2, help="for each entry")
+    parser.add_argument("--share", type=int, nargs=2, default=(0, 1), metavar=("I", "N"), help="every Nth entry")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     torch.compiler.config.force_disable_caches = True
 
     chooser = random.Random(options.seed)
     entries = [
         each for each in (module_db if options.modules else op_db) if each.name.startswith((*options.names,) or "")
     ]
+    entries = entries[options.share[0] :: options.share[1]]
     if options.entries:
         entries = chooser.sample(entries, options.entries)
     failures, core = [], {}
@@ -170,7 +178,7 @@ def main():
             if lowered is not None and is_core(entry):
                 core[f"{entry.name}.{entry.variant_test_name}".rstrip(".")] = lowered
     if core:
-        print(f"Lowered {sum(core.values())} of {len(core)} pointwise, reduction and view entries. Left to ATen:")
+        print(f"Lowered {sum(core.values())} of {len(core)} real pointwise, reduction and view entries. Left to ATen:")
         print(" ".join(name for name, lowered in core.items() if not lowered))
     print(f"{len(entries)} entries, {len(failures)} failures")
     return bool(failures)

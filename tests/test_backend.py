@@ -235,14 +235,14 @@ def test_threads_share_a_graph():
 
 
 def test_explain_prints_kernels_and_fallbacks():
-    report = torch_tile.explain(lambda x, w: (x @ w.t()).sort().values * 2 + 1, small(4, 8), w=small(6, 8))
+    report = torch_tile.explain(lambda x, w: (x @ w.t()).median(1).values * 2 + 1, small(4, 8), w=small(6, 8))
     assert str(report).splitlines() == [
         "Compiled graphs: 1",
         "Tile kernel calls: 2",
         "    1 x gemm     aten.mm.default",
         "    1 x mul_add  aten.mul.Tensor, aten.add.Tensor",
         "Operators left to ATen: 1",
-        "  aten.sort.default  there is no kernel for this operator",
+        "  aten.median.dim  there is no kernel for this operator",
         "Views: aten.t.default",
     ]
 

@@ -194,3 +194,43 @@ def test_deterministic_mode_leaves_atomic_sums_to_aten(real_device):
     finally:
         torch.use_deterministic_algorithms(False)
     assert bool(report.fallbacks) == (real_device.type == "cuda")
+
+
+CONVOLUTIONS = {
+    "patches": ((2, 3, 16, 12), (24, 3, 4, 4), {"stride": 4}),
+    "pointwise": ((2, 16, 5, 8), (24, 16, 1, 1), {}),
+    "strided": ((3, 16, 7, 7), (8, 16, 1, 1), {"stride": 2, "padding": (1, 0)}),
+    "sequence": ((2, 8, 21), (16, 8, 3), {"stride": 2, "padding": 2, "dilation": 2}),
+}
+
+
+@pytest.mark.parametrize("case", CONVOLUTIONS)
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_convolutions_without_much_overlap_are_products(real_device, case, channels_last):
+    *shapes, options = CONVOLUTIONS[case]
+    convolve = F.conv2d if len(shapes[0]) == 4 else F.conv1d
+
+    def make_args():
+        args = [torch.randint(-3, 4, shape, device=real_device).half() for shape in [*shapes, shapes[1][:1]]]
+        if channels_last and convolve is F.conv2d:
+            args[:2] = [each.to(memory_format=torch.channels_last) for each in args[:2]]
+        return args
+
+    report = check_fused(lambda *args: convolve(*args, **options).relu(), make_args, exact=True)
+    if case == "pointwise":
+        assert kernel_names(report) == ["gemm_relu"]
+
+
+def test_counters_share_one_kernel_at_the_end(real_device):
+    def fn(x, w, lengths):
+        for length in lengths:
+            x = (x @ w + length).softmax(1)
+            length += 1
+        return x
+
+    def make_args():
+        lengths = [torch.tensor(length, device=real_device) for length in range(5)]
+        return random(1, 8, device=real_device), random(8, 8, device=real_device) / 9, lengths
+
+    names = kernel_names(check_fused(fn, make_args))
+    assert (len(names), names[-1]) == (11, "add")

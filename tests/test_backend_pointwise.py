@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from backend_checks import check, check_fused, kernel_names, random, with_special_values
 
+import torch_tile
+
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 aten = torch.ops.aten
 each_float = pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16], ids=str)
@@ -214,3 +216,41 @@ def test_what_cannot_match_eager_is_left_to_aten(fn, op, reason):
 def test_what_eager_refuses_is_refused(fn, message):
     with pytest.raises(RuntimeError, match=message):
         torch.compile(fn, backend="tile")(torch.tensor([1, 0]))
+
+
+SPECIAL = """
+    gammaln digamma erfinv ndtri log_ndtr erfcx i0 i0e i1 i1e bessel_j0 bessel_j1 bessel_y0 bessel_y1 modified_bessel_k0
+    modified_bessel_k1 scaled_modified_bessel_k0 scaled_modified_bessel_k1 spherical_bessel_j0
+"""
+
+
+def test_special_functions_against_float64(real_device):
+    functions = {name: getattr(torch.special, name) for name in SPECIAL.split()}
+    functions |= {f"polygamma {n}": functools.partial(torch.polygamma, n) for n in (1, 2, 5)}
+    sizes = torch.cat([torch.logspace(-20, 1.7, 300), torch.rand(300) * 20, 1 - torch.logspace(-7, 0, 50)])
+    x = torch.cat([sizes, -sizes[sizes != sizes.round()], torch.tensor([1, 2, torch.nan])]).to(real_device)
+    report = torch_tile.explain(lambda x: [function(x) for function in functions.values()], x)
+    assert report.fallbacks == {}
+    for (name, function), ours in zip(functions.items(), report.result, strict=True):
+        # PyTorch's own float64 J and Y are only good to about 1e-6.
+        limits = {"rtol": 3e-7, "atol": 2e-6 if name.startswith("bessel") else 1e-12}
+        expected = function(x.double()).float()
+        torch.testing.assert_close(ours, expected, **limits, equal_nan=True, msg=lambda text, n=name: f"{n}: {text}")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_activations_of_every_16_bit_number(device, dtype):
+    def fn(x):
+        return F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x)
+
+    x = torch.arange(-(2**15), 2**15, device=device).short().view(dtype)
+    for ours, exact in zip(torch.compile(fn, backend="tile")(x), fn(x.double()), strict=True):
+        torch.testing.assert_close(ours, exact.to(dtype), rtol=torch.finfo(dtype).eps, atol=1e-6, equal_nan=True)
+
+
+def test_neighbouring_and_decimal_numbers(real_device):
+    def fn(a, b):
+        return a.nextafter(b), (a * 0).nextafter(b), a.round(decimals=2), a.round(decimals=-1), a.angle(), a.hypot(b)
+
+    check_fused(lambda a, b: fn(a, b)[:-1], special_pair(real_device, torch.float32), exact=True)
+    check_fused(fn, special_pair(real_device, torch.float32))

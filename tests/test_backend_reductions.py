@@ -135,3 +135,33 @@ def test_one_graph_reduces_rows_of_any_length(device):
         x = random(*shape, device=device)
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
             torch.testing.assert_close(compiled(x), fn(x))
+
+
+def test_short_sorts_are_stable_and_put_nan_last(device):
+    def fn(x, ids):
+        ordered = *x.sort(stable=True), *x.sort(dim=0, descending=True, stable=True), *ids.sort(stable=True)
+        return *ordered, ids.float().histc(8, 0, 7), x[1:].histc(5, -2, 4)
+
+    def make_args():
+        x = random(9, 40, device=device).round()
+        x[0, 3] = x[0, 9] = math.nan
+        return x, torch.randint(8, (200,), device=device)
+
+    check_fused(fn, make_args, exact=True)
+
+
+@pytest.mark.parametrize("returns_logits", [False, True])
+def test_an_odd_vocabulary_is_padded_for_its_loss(real_device, returns_logits):
+    def fn(x, weight, target):
+        logits = F.linear(x, weight)
+        loss = F.cross_entropy(logits.to(torch.promote_types(x.dtype, torch.float32)).view(-1, 1001), target)
+        return (loss, logits) if returns_logits else loss
+
+    x, weight = (random(*shape, device=real_device).div(6).bfloat16() for shape in [(2, 128, 16), (1001, 16)])
+    target = torch.randint(1001, (256,), device=real_device)
+    target[:2] = torch.tensor([-100, 1000])
+    report = check_accurate(fn, x.requires_grad_(), weight.requires_grad_(), target)
+    assert any("aten.constant_pad_nd.default" in kernel.ops for kernel in report.kernels)
+    if real_device.type == "cpu":
+        with pytest.raises(IndexError, match="out of bounds"):
+            torch.compile(fn, backend="tile")(x, weight, target.clamp(min=1001))

@@ -42,11 +42,10 @@ void lower_eye(Lowering& l) {
   l.define(0, [](Tracer& t, const Indices& at) { return equal(t.value(at[0]), t.value(at[1])); });
 }
 
-// What is in an empty tensor is undefined, and zeros that nobody reads cost nothing.
 template <int kPinned>
 void lower_empty(Lowering& l) {
   refuse_pinned(l, kPinned);
-  l.define(0, [scalar = l.result().scalar](Tracer&, const Indices&) { return zero(scalar); });
+  l.define_undefined(0);
 }
 
 // The generator emits statements, which become terms.

@@ -86,6 +86,7 @@ struct Definition {
 
   Formula formula;
   std::optional<ValueId> copy_of;  // of a Map that only repeats a value, in the same layout
+  bool is_undefined = false;       // of a Map whose elements may be anything
   ValueId source;
   std::vector<int> dims;
   std::optional<Op> combine;

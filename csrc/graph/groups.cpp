@@ -35,22 +35,37 @@ class Grouper {
     for (int index = 0; index < std::ssize(roots); ++index) {
       if (!roots[index]) continue;
       const Definition& definition = lowered[{index}];
+      for (const Tracer::Read& read : roots[index]->reads) {
+        if (definition.kind != Kind::Overwrite) read_early_.insert(read.storage.index);
+      }
       // If it stays alone, the copy that a scatter starts from can be left out.
       if (definition.kind == Kind::Scatter) solitary_.insert(definition.source.index);
       if (definition.kind != Kind::Reduce) continue;
       for (const Tracer::Read& read : roots[index]->reads) reduced_.insert(read.storage.index);
     }
+    for (const Event& event : lowered.events) {
+      if (event.value) continue;
+      for (const ValueId id : values_in(lowered.graph.nodes[event.node].arguments))
+        read_early_.insert(lowered.storage(id).index);
+    }
   }
 
   std::vector<Group> run() {
+    ValueIds waiting;
+    const auto add_waiting = [&] {
+      last_single_ = -1;
+      for (const ValueId id : std::exchange(waiting, {})) add_root(id);
+    };
     for (const Event& event : lowered_.events) {
+      if (is_barrier(lowered_, event)) add_waiting();
       if (!event.value) {
         add_fallback(event);
       } else if (roots_[event.value->index]) {
-        add_root(*event.value);
+        is_counter(*event.value) ? waiting.push_back(*event.value) : add_root(*event.value);
       }
       epoch_ += is_barrier(lowered_, event) ? 1 : 0;
     }
+    add_waiting();
     return finish();
   }
 
@@ -60,6 +75,14 @@ class Grouper {
   const Root& root(ValueId id) const { return *roots_[id.index]; }
   Kind kind(ValueId id) const { return lowered_[id].kind; }
   Size points_of(ValueId id) const { return points_in(spans_of(lowered_, id)); }
+
+  // A number that is only written back, as each layer's length of cache is. These wait for the end, where they share a
+  // kernel, and nothing still needs the values that they replace.
+  bool is_counter(ValueId id) const {
+    const auto is_given = [&](const Tracer::Read& read) { return kind(read.storage) == Kind::Given; };
+    return kind(id) == Kind::Map && points_of(id) == 1 && !read_early_.contains(id.index) &&
+           std::ranges::all_of(root(id).reads, is_given);
+  }
 
   int start(Group group, const ValueIds& reads, const ValueIds& results, bool is_solitary) {
     const int own = static_cast<int>(drafts_.size());
@@ -249,8 +272,9 @@ class Grouper {
 
   const Lowered& lowered_;
   const Roots& roots_;
-  std::set<int> solitary_;  // values
-  std::set<int> reduced_;   // values that some reduction reads
+  std::set<int> solitary_;    // values
+  std::set<int> reduced_;     // values that some reduction reads
+  std::set<int> read_early_;  // values that anything but an overwrite reads
   std::vector<Draft> drafts_;
   std::vector<int> draft_of_;       // by value: the draft that it started
   std::map<int, int> last_reader_;  // by value

@@ -15,29 +15,14 @@ Argument filler(const Lowering& l, int position) {
   const Scalar scalar = l.result().scalar;
   const Argument& given = l.argument(position);
   const double value = l.real(position);
+  constexpr double kLargestWhole = 0x1p53;
+  const bool is_whole = given.as<double>() == nullptr || std::abs(value) < kLargestWhole;
   const bool fits = is_float(scalar)
                         ? !std::isfinite(value) || std::isfinite(round_to(scalar, value))
-                        : scalar == Scalar::Bool || (given.as<double>() == nullptr
-                                                         ? wrap_to(scalar, l.integer(position)) == l.integer(position)
-                                                         : value >= 0 && value < 128);
+                        : scalar == Scalar::Bool || (is_whole && (value >= 0 || is_signed(scalar)) &&
+                                                     wrap_to(scalar, l.integer(position)) == l.integer(position));
   if (!fits) decline(format("{} overflows {}", value, name_of(scalar)));
   return given;
-}
-
-// The element of `part` if it starts at `starts` and has this point, and otherwise `outside`.
-Expr read_placed(Tracer& t, ValueId part, const Indices& at, const Sizes& starts, const Sizes& whole,
-                 const Expr& outside) {
-  const Sizes& sizes = t.layout(part).sizes;
-  Indices from = at;
-  Expr inside = true;
-  for (size_t dim = 0; dim < at.size(); ++dim) {
-    if (starts[dim] == 0 && sizes[dim] == whole[dim]) continue;
-    const Expr position = t.value(at[dim]) - t.size(starts[dim]);
-    inside = inside && position >= 0 && position < t.size(sizes[dim]);
-    from[dim] = t.index(position, sizes[dim]);
-  }
-  if (is_constant(inside, 0)) return outside;
-  return select(inside, convert(outside->type.scalar, t.masked(inside, [&] { return t.read(part, from); })), outside);
 }
 
 void define_joined(Lowering& l, ValueIds parts, int dim) {
@@ -475,6 +460,21 @@ constexpr Rule kRules[] = {
 };
 
 }  // namespace
+
+Expr read_placed(Tracer& t, ValueId part, const Indices& at, const Sizes& starts, const Sizes& whole,
+                 const Expr& outside) {
+  const Sizes& sizes = t.layout(part).sizes;
+  Indices from = at;
+  Expr inside = true;
+  for (size_t dim = 0; dim < at.size(); ++dim) {
+    if (starts[dim] == 0 && (sizes[dim] - whole[dim]).is_natural()) continue;
+    const Expr position = t.value(at[dim]) - t.size(starts[dim]);
+    inside = inside && position >= 0 && position < t.size(sizes[dim]);
+    from[dim] = t.index(position, sizes[dim]);
+  }
+  if (is_constant(inside, 0)) return outside;
+  return select(inside, convert(outside->type.scalar, t.masked(inside, [&] { return t.read(part, from); })), outside);
+}
 
 std::span<const Rule> indexing_rules() { return kRules; }
 

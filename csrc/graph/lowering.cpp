@@ -13,7 +13,7 @@ using Kind = Definition::Kind;
 
 const Rule* find_rule(std::string_view name) {
   for (const auto rules : {view_rules(), creation_rules(), product_rules(), attention_rules(), reduction_rules(),
-                           norm_rules(), indexing_rules(), window_rules()}) {
+                           norm_rules(), indexing_rules(), window_rules(), convolution_rules(), special_rules()}) {
     for (const Rule& rule : rules) {
       if (is_overload(name, rule.op, rule.overloads)) return &rule;
     }
@@ -42,6 +42,14 @@ Strided without_ones(Strided tensor) {
     tensor.strides.erase(tensor.strides.begin() + dim);
   }
   return tensor;
+}
+
+// Zeros, should anything read them.
+Definition undefined_map(const Strided& layout) {
+  return {.kind = Kind::Map,
+          .layout = layout,
+          .formula = [scalar = layout.scalar](Tracer&, const Indices&) { return zero(scalar); },
+          .is_undefined = true};
 }
 
 int wrapped(int64_t dim, int rank) { return static_cast<int>(dim < 0 ? dim + std::max(rank, 1) : dim); }
@@ -262,6 +270,10 @@ ValueId Lowering::zip(Scalar math, const ValueIds& operands, Elementwise body, s
   return map(scalar.value_or(math), (*this)[operands.front()].sizes, formula, operands.front());
 }
 
+ValueId Lowering::undefined(Scalar scalar, Sizes sizes, std::optional<ValueId> like) {
+  return add(undefined_map(dense(scalar, std::move(sizes), like)));
+}
+
 ValueId Lowering::converted(Scalar scalar, ValueId id) {
   return zip(scalar, {id}, [](Tracer&, const Exprs& x) { return x[0]; });
 }
@@ -355,13 +367,15 @@ void Lowering::define(int index, Formula formula) {
   add({.kind = Kind::Map, .layout = result(index), .formula = std::move(formula)}, node().results[index]);
 }
 
+void Lowering::define_undefined(int index) { add(undefined_map(result(index)), node().results[index]); }
+
 void Lowering::define(int index, ValueId value) {
   if (!has_result(index)) return;
   const ValueId shaped = reshape(value, result(index).sizes);
   // What only a kernel of its own can compute is stored anyway, and the result may as well be that memory.
   const Definition& origin = lowered_[(*this)[shaped].storage];
-  const bool is_whole =
-      origin.node == node_ && origin.kind == Kind::Product && origin.layout->count() == result(index).count();
+  const bool is_whole = origin.node == node_ && (origin.kind == Kind::Product || origin.kind == Kind::Scatter) &&
+                        origin.layout->count() == result(index).count();
   if (is_whole && (*this)[shaped].lies_like(result(index))) return define_view(index, shaped, 0);
   define(index, [shaped](Tracer& t, const Indices& at) { return t.read(shaped, at); });
 }
@@ -372,6 +386,7 @@ ValueId Lowering::product(Scalar scalar, Sizes sizes, const Product& product) {
 
 ValueId Lowering::copy(ValueId source, Strided layout) {
   const ValueId storage = (*this)[source].storage;
+  if (lowered_[storage].is_undefined) return add(undefined_map(layout));
   const bool repeats = (*this)[source].lies_like(layout) && (*this)[storage].lies_like(layout);
   return add({.kind = Kind::Map,
               .layout = std::move(layout),

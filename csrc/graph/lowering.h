@@ -62,6 +62,8 @@ class Lowering {
   // From one element of each operand, converted to `math`. They broadcast to the first, whose layout the result has.
   using Elementwise = std::function<Expr(Tracer&, const Exprs&)>;
   ValueId zip(Scalar math, const ValueIds& operands, Elementwise body, std::optional<Scalar> scalar = std::nullopt);
+  // What a scatter can start from if it is to write every element.
+  ValueId undefined(Scalar scalar, Sizes sizes, std::optional<ValueId> like = std::nullopt);
   ValueId converted(Scalar scalar, ValueId id);
   // Over dimensions that stay, with size 1. Bool and narrow types must be converted first.
   ValueId reduce(Op combine, ValueId source, const Dims& dims, Nest::Pairing pairing = {}, ValueId partner = {});
@@ -79,6 +81,7 @@ class Lowering {
   // Results.
 
   void define(int index, Formula formula);
+  void define_undefined(int index);
   // Converted, and reshaped if it has other sizes.
   void define(int index, ValueId value);
   // The result is `self` after a scatter. Sums of narrow floats are taken in f32.
@@ -134,10 +137,15 @@ std::span<const Rule> reduction_rules();
 std::span<const Rule> norm_rules();
 std::span<const Rule> indexing_rules();
 std::span<const Rule> window_rules();
+std::span<const Rule> convolution_rules();
+std::span<const Rule> special_rules();
 
 // Shared by rules.
 ValueId sum_of(Lowering& l, ValueId x, const Dims& dims);
 ValueId mean_of(Lowering& l, ValueId x, const Dims& dims);
+// The element of `part` if it starts at `starts` and has this point of `whole`, and otherwise `outside`.
+Expr read_placed(Tracer& t, ValueId part, const Indices& at, const Sizes& starts, const Sizes& whole,
+                 const Expr& outside);
 Size count_of(const Strided& tensor, const Dims& dims);
 
 struct Moments {

@@ -75,6 +75,7 @@ class Placer {
     const ValueId initial = lowered_[id].source;
     const std::optional<ValueId> original = lowered_[initial].copy_of;
     const int copy_step = facts(initial).step;
+    is_dropped_[copy_step] = lowered_[initial].is_undefined;
     // The original may have been computed on the spot.
     if (original && lowered_[*original].kind != Kind::Given && facts(*original).step >= 0 &&
         !facts(home_of(*original)).escapes && home_of(*original) == earliest_home(*original) &&

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <numbers>
 #include <string_view>
 
 #include "ir/bounds.h"
@@ -182,6 +184,30 @@ Expr to_whole_number(Element& e) {
   return e.is_real() ? unary<kOp>(e) : e.operand(0);
 }
 
+Expr round_to_decimals(Element& e) {
+  const double decimals = e.argument(1).literal().value_or(0);
+  if (e.is_half() || !e.argument(1).is_fixed()) decline("eager rounds this power of ten unevenly for this dtype");
+  const Expr scale = e.number(std::pow(10, std::abs(decimals)));
+  return decimals < 0 ? call(Op::Round, e.operand(0) / scale) * scale : call(Op::Round, e.operand(0) * scale) / scale;
+}
+
+Expr angle(Element& e) {
+  const Expr x = e.operand(0);
+  return select(x < e.number(0), e.number(std::numbers::pi), select(is_nan(e, x), x, e.number(0)));
+}
+
+Expr next_after(Element& e) {
+  if (e.is_half()) decline("there is no kernel for its operands' dtypes");
+  const Expr from = e.operand(0);
+  const Expr to = e.operand(1);
+  const Scalar whole = e.common_type() == Scalar::F64 ? Scalar::I64 : Scalar::I32;
+  const Expr is_outward = equal(from, e.number(0)) || ((from < to) ^ is_negative(e, from));
+  const Expr start = select(equal(from, e.number(0)), apply(Op::CopySign, {from, to}), from);
+  const Expr bits = bitcast(whole, start) + select(is_outward, constant(whole, 1), constant(whole, -1));
+  return select(equal(from, to), to,
+                select(is_nan(e, from) || is_nan(e, to), from + to, bitcast(e.common_type(), bits)));
+}
+
 // Comparisons and choices.
 
 template <Op kOp, bool kSwapped = false>
@@ -271,7 +297,11 @@ Activation gelu_kind(const Argument& approximate) {
   return *approximate.as<std::string>() == "tanh" ? Activation::GeluTanh : Activation::Gelu;
 }
 
-Expr gelu(Element& e) { return activate(gelu_kind(e.argument(1)), e.operand(0)); }
+Expr activated(const Element& e, Activation activation) {
+  return e.is_half() ? activate_quickly(activation, e.operand(0)) : activate(activation, e.operand(0));
+}
+
+Expr gelu(Element& e) { return activated(e, gelu_kind(e.argument(1))); }
 
 Expr gelu_backward(Element& e) {
   const Expr x = e.operand(1);
@@ -365,6 +395,9 @@ constexpr ElementRule kRules[] = {
     {"aten.floor", "default", Numbers, to_whole_number<Op::Floor>},
     {"aten.ceil", "default", Numbers, to_whole_number<Op::Ceil>},
     {"aten.round", "default", Numbers, to_whole_number<Op::Round>},
+    {"aten.round", "decimals", Floats, round_to_decimals},
+    {"aten.angle", "default", Floats, angle},
+    {"aten.nextafter", "default", Floats, next_after},
     {"aten.trunc", "default", Numbers, to_whole_number<Op::Trunc>},
     {"aten.sqrt", "default", Floats, unary<Op::Sqrt>},
     {"aten.rsqrt", "default", Floats, unary<Op::Rsqrt>},
@@ -446,7 +479,7 @@ constexpr ElementRule kRules[] = {
     {"aten.leaky_relu", "default", Floats,
      [](Element& e) { return leaky_relu(e, e.operand(0), e.operand(0), e.unrounded(1)); }},
     {"aten.sigmoid", "default", Floats, [](Element& e) { return sigmoid(e.operand(0)); }},
-    {"aten.silu", "default", Floats, [](Element& e) { return activate(Activation::Silu, e.operand(0)); }},
+    {"aten.silu", "default", Floats, [](Element& e) { return activated(e, Activation::Silu); }},
     {"aten.gelu", "default", Floats, gelu},
     {"aten.softplus", "default", Floats, softplus},
     {"aten.elu", "default", Floats, elu},

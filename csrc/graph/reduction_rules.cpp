@@ -11,6 +11,9 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 // Each further element of a top-k is two more reductions of the row.
 constexpr int64_t kMostSelected = 8;
 constexpr int64_t kLongestSelectedRow = 2048;
+// Sorts and histograms compare all pairs. Up to these counts that is quicker than ATen's cleverer ways.
+constexpr int64_t kMostPairs = 1 << 25;
+constexpr int64_t kMostPairsOnCpu = 1 << 16;
 
 Expr is_nan(const Expr& x) { return is_float(x->type.scalar) ? apply(Op::NotEqual, {x, x}) : Expr(false); }
 
@@ -133,6 +136,15 @@ void lower_placed_extreme(Lowering& l) {
   l.define(has_value ? 1 : 0, first_place(l, keys, best, dims));
 }
 
+// The first result is the elements at the places that the second gives.
+void define_chosen(Lowering& l, ValueId x, int dim) {
+  l.define(0, [=, chosen = l.node().results[1]](Tracer& t, const Indices& at) {
+    Indices from = at;
+    from[dim] = t.index(t.read(chosen, at), t.layout(x).sizes[dim]);
+    return t.read(x, from);
+  });
+}
+
 // Each round takes the best of what comes after the last round's element.
 void lower_topk(Lowering& l) {
   const ValueId x = l.tensor(0);
@@ -166,11 +178,65 @@ void lower_topk(Lowering& l) {
       place = select(equal(t.value(at[dim]), rank), t.read(places[rank], at), place);
     return place;
   });
-  l.define(0, [=, chosen = l.node().results[1]](Tracer& t, const Indices& at) {
-    Indices from = at;
-    from[dim] = t.index(t.read(chosen, at), t.layout(x).sizes[dim]);
-    return t.read(x, from);
-  });
+  define_chosen(l, x, dim);
+}
+
+void require_few_pairs(const Lowering& l, const Size& pairs) {
+  const int64_t most = l.on_cpu() ? kMostPairsOnCpu : kMostPairs;
+  if (pairs.constant().value_or(most + 1) > most)
+    decline("only a few elements, and a fixed number, are compared in pairs");
+}
+
+// Each element goes to the place that is the count of those before it. The order of equal ones is kept.
+void lower_sort(Lowering& l) {
+  const ValueId x = l.tensor(0);
+  if (l[x].rank() == 0) decline("its operand has no dimensions");
+  const int last = static_cast<int>(l.node().arguments.size()) - 1;
+  const int dim = l.dim(last - 1, l[x].rank());
+  const Sizes sizes = l[x].sizes;
+  require_few_pairs(l, l[x].count() * sizes[dim]);
+  const ValueId keys = keys_of(l, x, Op::Max);
+  Sizes pairs = sizes;
+  pairs.push_back(sizes[dim]);
+  const auto comes_before = [=, descends = l.flag(last)](Tracer& t, const Indices& pair) {
+    Indices at(pair.begin(), pair.end() - 1);
+    const Expr own = t.read(keys, at);
+    const Expr place = t.value(std::exchange(at[dim], pair.back()));
+    const Expr other = t.read(keys, at);
+    return (descends ? own < other : other < own) || (equal(own, other) && t.value(pair.back()) < place);
+  };
+  const ValueId ranks = l.reshape(sum_of(l, l.map(Scalar::I32, pairs, comes_before), {l[x].rank()}), sizes);
+  const ValueId blank = l.undefined(Scalar::I64, sizes, l.node().results[1]);
+  l.define(1, l.scatter(blank, sizes, std::nullopt, [=](Tracer& t, const Indices& at) {
+    Indices where = at;
+    where[dim] = t.index(convert(Scalar::I64, t.read(ranks, at)), sizes[dim]);
+    return Update{where, as_data(t.value(at[dim]))};
+  }));
+  define_chosen(l, x, dim);
+}
+
+void lower_histogram(Lowering& l) {
+  const Scalar scalar = l[l.tensor(0)].scalar;
+  const int64_t bins = l.integer(1);
+  const double low = l.real(2);
+  const double high = l.real(3);
+  const bool takes_integers = !l.on_cpu() && (scalar == Scalar::I32 || scalar == Scalar::I64);
+  if (scalar != Scalar::F32 && scalar != Scalar::F64 && !takes_integers) decline("there is no kernel for its dtype");
+  constexpr double kWidest = 1 << 24;
+  if (!(low < high) || low < -kWidest || high > kWidest || std::floor(low) != low || std::floor(high) != high)
+    decline("its range is not given in small whole numbers");
+  const ValueId x = l.reshape(l.tensor(0), {l[l.tensor(0)].count()});
+  require_few_pairs(l, l[x].count() * bins);
+  const Scalar math = takes_integers ? Scalar::I64 : scalar;
+  const auto is_in_bin = [=](Tracer& t, const Indices& at) {
+    const auto number = [&](double whole) { return convert(math, constant(Scalar::I64, static_cast<int64_t>(whole))); };
+    const Expr value = convert(math, t.read(x, at));
+    const Expr inside = t.let(value >= number(low) && value <= number(high));
+    const Expr place =
+        select(inside, value - number(low), number(0)) * number(static_cast<double>(bins)) / number(high - low);
+    return inside && equal(minimum(cast(Scalar::I64, place), bins - 1), t.value(at[0]));
+  };
+  l.define(0, sum_of(l, l.map(Scalar::I32, {bins, l[x].count()}, is_in_bin), {1}));
 }
 
 template <Op kOp>
@@ -250,6 +316,8 @@ constexpr Rule kRules[] = {
     {"aten.argmax", "default", lower_placed_extreme<Op::Max>},
     {"aten.argmin", "default", lower_placed_extreme<Op::Min>},
     {"aten.topk", "default", lower_topk},
+    {"aten.sort", "default stable", lower_sort},
+    {"aten.histc", "default", lower_histogram},
     {"aten.any", "default dim dims", lower_truth<Op::Max>},
     {"aten.all", "default dim dims", lower_truth<Op::Min>},
     {"aten.var", "correction", lower_variance<false>},

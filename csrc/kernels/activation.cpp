@@ -27,6 +27,24 @@ Expr activate(Activation activation, const Expr& x) {
   return x;
 }
 
+Expr activate_quickly(Activation activation, const Expr& x) {
+  // x * sigmoid(y).
+  const auto gated = [&](const Expr& y) {
+    return apply(Op::FastDiv, {x, 1 + apply(Op::FastExp2, {y * -std::numbers::log2e})});
+  };
+  if (activation == Activation::Silu) return gated(x);
+  if (activation == Activation::GeluTanh)
+    return gated(x * fused(x * x, 2 * kRootTwoOverPi * kCubic, 2 * kRootTwoOverPi));
+  if (activation != Activation::Gelu) return activate(activation, x);
+  // A minimax fit to log2 of the normal distribution's tail, which goes on falling beyond where it fits.
+  const Expr size = apply(Op::Abs, {x});
+  Expr logarithm = real_constant(Scalar::F32, -3.3482854e-4F);
+  for (const double coefficient : {5.993695e-3, -4.8906352e-2, -0.46299848, -1.1499034, -1.0})
+    logarithm = fused(logarithm, size, coefficient);
+  const Expr tail = apply(Op::FastExp2, {logarithm});
+  return x * select(x < 0, tail, 1 - tail);
+}
+
 Expr sigmoid(const Expr& x) { return 1 / one_plus_exp_minus(x); }
 
 Expr activation_gradient(Activation activation, const Expr& gradient, const Expr& x) {

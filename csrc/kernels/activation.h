@@ -22,6 +22,8 @@ constexpr std::optional<Activation> activation_named(std::string_view name) {
 
 // These take f32 or f64. They round step by step as eager PyTorch does, and give its results at infinities and NaN.
 Expr activate(Activation activation, const Expr& x);
+// The same for an f32 whose result is rounded to 16 bits: within 1e-4 of its size, in half the instructions.
+Expr activate_quickly(Activation activation, const Expr& x);
 Expr sigmoid(const Expr& x);
 // `gradient` times the activation's slope at x.
 Expr activation_gradient(Activation activation, const Expr& gradient, const Expr& x);

@@ -112,7 +112,7 @@ TEST_F(PlanTest, AKernelStoresOnlyWhatIsReadOutsideIt) {
 
 TEST_F(PlanTest, NoKernelSpansAFallbackThatItFeedsAndReads) {
   const ValueId x = mul(input({4, 8}), input({4, 8}));
-  EXPECT_THAT(plan({mul(x, unary("lgamma", x))}), ElementsAre("mul", "aten.lgamma.default", "mul"));
+  EXPECT_THAT(plan({mul(x, unary("special_airy_ai", x))}), ElementsAre("mul", "aten.special_airy_ai.default", "mul"));
 }
 
 TEST_F(PlanTest, WhatIsCostlyIsComputedBeforeItIsBroadcast) {
@@ -127,7 +127,7 @@ TEST_F(PlanTest, AProductTakesItsEpilogueButLeavesAResidualToTheNextReduction) {
 }
 
 TEST_F(PlanTest, IdenticalLayersShareARoutine) {
-  plan({softmax(unary("lgamma", softmax(input({4, 8}))))});
+  plan({softmax(unary("special_airy_ai", softmax(input({4, 8}))))});
   EXPECT_EQ(plan_.steps[0].as<KernelCall>()->routine, plan_.steps[2].as<KernelCall>()->routine);
 }
 

@@ -18,6 +18,7 @@ from torch_tile.backend.attention import retarget_attention
 from torch_tile.backend.caching import trace_cache
 from torch_tile.backend.decompositions import decompositions
 from torch_tile.backend.translate import translate
+from torch_tile.backend.vocabulary import pad_vocabularies
 
 # Inductor's names, which libraries pass on to any backend.
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -71,6 +72,7 @@ def compile_graph(
         raise ValueError(f"backend 'tile' has no mode {mode!r}. Choose one of {', '.join(MODES)}.")
     if options:
         raise ValueError(f"backend 'tile' takes no options, but got {', '.join(options)}. Leave them out.")
+    pad_vocabularies(module)
     retarget_attention(module)
     compiler = functools.partial(CompiledGraph, mode=mode)
     backend = aot_autograd(

@@ -19,10 +19,12 @@ _NAMES = """
     smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward softplus_backward softshrink
     special_entr special_xlog1py threshold trace unfold_backward unsafe_split unsafe_split_with_sizes xlogy
     alias_copy diagonal_copy expand_copy permute_copy squeeze_copy t_copy transpose_copy unsqueeze_copy view_copy
-    narrow_copy split_with_sizes_copy unbind_copy unfold_copy take
+    narrow_copy split_with_sizes_copy unbind_copy unfold_copy take mvlgamma
 """
 
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    return get_decompositions([getattr(aten, name) for name in _NAMES.split()])
+    table: dict[Any, Callable[..., Any]] = get_decompositions([getattr(aten, name) for name in _NAMES.split()])
+    # The partitioner recomputes an activation through an alias, but would save one that autograd has detached.
+    return {**table, aten.detach.default: aten.alias.default}
