@@ -90,16 +90,29 @@ def results_of(function, inputs, options, upstream, gradients, dtype=None):
     return out, lse, *torch.autograd.grad(loss, leaves, materialize_grads=True)
 
 
-def check_against(ours, plain, inputs, options, gradients):
+def actual_eager_and_exact(ours, plain, inputs, options, gradients):
     upstream = []
-    actual = results_of(ours, inputs, options, upstream, gradients)
-    eager = results_of(plain, inputs, options, upstream, gradients)
-    exact = results_of(plain, inputs, options, upstream, gradients, torch.float64)
+    runs = (ours, None), (plain, None), (plain, torch.float64)
+    return [results_of(function, inputs, options, upstream, gradients, dtype) for function, dtype in runs]
+
+
+def check_results(actual, eager, exact):
     for index, results in enumerate(zip(actual, eager, exact, strict=True)):
         assert results[0].shape == results[2].shape, f"result {index}"
         if results[0].numel() > 0:
             assert_accurate(*results)
     return actual
+
+
+def check_against(ours, plain, inputs, options, gradients):
+    return check_results(*actual_eager_and_exact(ours, plain, inputs, options, gradients))
+
+
+def check_attention_over_draws(draw_inputs, **options):
+    """For results with too few elements for one draw to tell their RMS error."""
+    functions = torch.ops.tile.attention_with_lse, plain_attention
+    draws = [actual_eager_and_exact(*functions, draw_inputs(), options, True) for _ in range(16)]
+    check_results(*([torch.stack(same) for same in zip(*side, strict=True)] for side in zip(*draws, strict=True)))
 
 
 def check_attention(*inputs, gradients=True, **options):

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from attention_reference import DTYPES, check_against, check_attention, plain_attention, qkv
+from attention_reference import DTYPES, check_against, check_attention, check_attention_over_draws, plain_attention, qkv
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torch_tile import _testing
@@ -116,8 +116,11 @@ def test_long_aligned_mask(device, dtype):
 
 @pytest.mark.parametrize("shape", [(), (90,), (70, 1), (2, 70, 90), (2, 1, 1, 90), (2, 2, 70, 90)], ids=str)
 def test_additive_masks_broadcast_and_have_gradients(real_device, shape):
-    mask = torch.randn(shape, device=real_device)
-    check_attention(*qkv(real_device, torch.float32), mask.masked_fill(mask > 1, -torch.inf))
+    def draw():
+        mask = torch.randn(shape, device=real_device)
+        return *qkv(real_device, torch.float32), mask.masked_fill(mask > 1, -torch.inf)
+
+    check_attention_over_draws(draw)
 
 
 def test_masks_with_any_strides(real_device):
@@ -161,11 +164,19 @@ def test_nan_reaches_only_the_rows_that_see_it(device):
     ids=str,
 )
 def test_ranks_and_broadcasting_mean_what_they_do_in_pytorch(real_device, shapes, enable_gqa):
-    inputs = [torch.randn(shape, device=real_device) for shape in shapes]
-    mask = torch.randn(*shapes[0][:-1], 7, device=real_device)[:1]
-    out, *_ = check_attention(*inputs, mask, enable_gqa=enable_gqa)
+    def draw():
+        mask = torch.randn(*shapes[0][:-1], 7, device=real_device)[:1]
+        return *(torch.randn(shape, device=real_device) for shape in shapes), mask
+
+    check_attention_over_draws(draw, enable_gqa=enable_gqa)
+    inputs = draw()
     with sdpa_kernel(SDPBackend.MATH):
-        torch.testing.assert_close(out, F.scaled_dot_product_attention(*inputs, mask, enable_gqa=enable_gqa))
+        expected = F.scaled_dot_product_attention(*inputs, enable_gqa=enable_gqa)
+    torch.testing.assert_close(attention(*inputs, enable_gqa=enable_gqa), expected)
+
+
+def test_long_float32_sums_are_as_accurate_as_in_eager(device):
+    check_attention(*qkv(device, torch.float32, queries=1, keys=70, width=512))
 
 
 def test_any_strides(device):

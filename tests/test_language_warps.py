@@ -1,5 +1,7 @@
 """Kernels that give their warps different work, and synchronise them by hand."""
 
+import re
+
 import pytest
 import torch
 from language_checks import assert_equal, integers, refused, run
@@ -205,7 +207,9 @@ def test_named_barriers_hand_over_without_waiting(nvidia):
     x, y = integers(4, 64, device=nvidia), torch.empty(4, 64, device=nvidia)
     run(relay, x, y)
     assert_equal(y, x.flip(1))
-    assert "bar.arrive" in assembled(relay).assembly
+    assembly = assembled(relay).assembly
+    assert "bar.arrive" in assembly
+    assert not re.search(r"bar\.sync (?!0;)[^,;]*;", assembly), "only the block's own barrier goes without a count"
 
 
 @pytest.mark.parametrize("by_barrier", [False, True])

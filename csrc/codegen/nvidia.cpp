@@ -337,7 +337,8 @@ class NvidiaEmitter final : public Emitter {
   }
 
   void emit_barrier(const Expr& id, int64_t threads) {
-    const std::string count = threads == kernel_.threads ? "" : tile::format(", {}", threads);
+    // Where one warp gives a barrier a count, as an arrival must, it is a fault for another to leave it out.
+    const std::string count = is_constant(id, 0) && threads == kernel_.threads ? "" : tile::format(", {}", threads);
     if (const std::optional<int64_t> known = as_integer(id)) return ptx(tile::format("bar.sync {}{};", *known, count));
     ptx(tile::format("bar.sync $0{};", count), {word(id)});
   }

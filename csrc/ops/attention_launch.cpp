@@ -93,7 +93,9 @@ Stack forward(c10::ArrayRef<IValue> arguments, const FinishPass* finish) {
 Tensor mask_gradient_sums(const AttentionCall& call, const Tensor& gradient, bool deterministic) {
   const std::array scores = {call.q.size(0), call.q.size(1), call.q.size(2), call.k.size(2)};
   if (gradient.sizes() == c10::IntArrayRef(scores)) return gradient.zero_();
-  return gradient.new_zeros(deterministic ? scores : gradient.sizes(), at::kFloat);
+  if (deterministic) return gradient.new_zeros(scores, at::kFloat);
+  // Many terms may be added one by one, so the sums are wider than the result.
+  return gradient.new_zeros(gradient.sizes(), gradient.scalar_type() == at::kFloat ? at::kDouble : at::kFloat);
 }
 
 Stack backward(c10::ArrayRef<IValue> arguments, const FinishPass* finish) {

@@ -65,20 +65,35 @@ void lower_scalar_product(const TileLowering& context, const Gemm& gemm) {
   const Operand b = Operand::b(gemm);
   const Layout& layout = *gemm.c->layout;
   const Buffer& c = context.registers.of(gemm.c);
+  const int64_t registers = layout.size(Axis::Register);
   const int64_t depth = std::gcd(a.k(), context.target.vector_bytes / std::max(byte_size(c->scalar), 4));
   const Layout element({1, 1}, {});
-  clear_unless_accumulating(context, gemm);
-  context.b.loop(0, a.k(), depth, [&](const Expr& k) {
-    const HeldOperand rows = fetch(context, a, operand_layout(element, layout, 0, depth), k);
-    const HeldOperand columns = fetch(context, b, operand_layout(element, layout, 1, depth), k);
-    for (int64_t step = 0; step < depth; ++step) {
-      for (int64_t i = 0; i < layout.size(Axis::Register); ++i) {
-        const Shape at = layout.coordinates(Axis::Register, i);
-        const Expr x = cast(c->scalar, rows.at(at[0], step, 1));
-        const Expr y = cast(c->scalar, columns.at(at[1], step, 1));
-        context.b.store(c, {i}, is_float(c->scalar) ? apply(Op::Fma, {x, y, load(c, {i})}) : x * y + load(c, {i}));
+  const auto add_terms = [&](const Buffer& sums, const Expr& first, int64_t count) {
+    context.b.loop(0, count, depth, [&](const Expr& k) {
+      const HeldOperand rows = fetch(context, a, operand_layout(element, layout, 0, depth), first + k);
+      const HeldOperand columns = fetch(context, b, operand_layout(element, layout, 1, depth), first + k);
+      for (int64_t step = 0; step < depth; ++step) {
+        for (int64_t i = 0; i < registers; ++i) {
+          const Shape at = layout.coordinates(Axis::Register, i);
+          const Expr x = cast(c->scalar, rows.at(at[0], step, 1));
+          const Expr y = cast(c->scalar, columns.at(at[1], step, 1));
+          const Expr sum = load(sums, {i});
+          context.b.store(sums, {i}, is_float(c->scalar) ? apply(Op::Fma, {x, y, sum}) : x * y + sum);
+        }
       }
-    }
+    });
+  };
+  clear_unless_accumulating(context, gemm);
+
+  // Rounding errors grow with the length of a sum, so it is taken in runs where registers are to spare.
+  constexpr int64_t kRun = 32;
+  constexpr int64_t kMostRegisters = 32;
+  if (c->scalar != Scalar::F32 || a.k() % kRun != 0 || registers > kMostRegisters) return add_terms(c, 0, a.k());
+  const Buffer partial = local_buffer("partial", c->scalar, {registers});
+  context.b.loop(0, a.k(), kRun, [&](const Expr& first) {
+    for (int64_t i = 0; i < registers; ++i) context.b.store(partial, {i}, 0);
+    add_terms(partial, first, kRun);
+    for (int64_t i = 0; i < registers; ++i) context.b.store(c, {i}, load(c, {i}) + load(partial, {i}));
   });
 }
 

@@ -89,15 +89,24 @@ void finish(Builder& b, const Gemm& gemm, const Expr& row, const Expr& column, c
 }
 
 void outer_products(Builder& b, const Gemm& gemm, const Expr& row, const Expr& column, const Patch& patch) {
-  const Sums sums(b, sum_type(gemm), patch);
-  b.loop(0, depth_of(gemm), 1, [&](const Expr& k) {
-    sums.add_products(
-        patch.lanes, [&](int64_t r, const Expr&) { return element(gemm.a, gemm.transpose_a, row + r, k); },
-        [&](int64_t v, const Expr& lane) {
-          return element(gemm.b, gemm.transpose_b, k, column + v * patch.lanes + lane);
-        });
+  // A product that is not one tile of a longer sum is cut up here instead.
+  constexpr int64_t kRun = 32;
+  const int64_t depth = depth_of(gemm);
+  const bool is_whole = is_constant(gemm.accumulate, 0) && gemm.c->scalar == sum_type(gemm);
+  const int64_t run = is_whole && depth > 2 * kRun ? kRun : depth;
+  b.loop(0, depth, run, [&](const Expr& first) {
+    const Sums sums(b, sum_type(gemm), patch);
+    b.loop(first, minimum(first + run, depth), 1, [&](const Expr& k) {
+      sums.add_products(
+          patch.lanes, [&](int64_t r, const Expr&) { return element(gemm.a, gemm.transpose_a, row + r, k); },
+          [&](int64_t v, const Expr& lane) {
+            return element(gemm.b, gemm.transpose_b, k, column + v * patch.lanes + lane);
+          });
+    });
+    Gemm part = gemm;
+    part.accumulate = gemm.accumulate || first > 0;
+    finish(b, part, row, column, patch, [&](int64_t i, const Expr& lane) { return load(sums.vectors()[i], {lane}); });
   });
-  finish(b, gemm, row, column, patch, [&](int64_t i, const Expr& lane) { return load(sums.vectors()[i], {lane}); });
 }
 
 // Here each of the patch's vectors stands for one column.
