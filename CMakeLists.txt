@@ -3,12 +3,17 @@
 #   libtile_ops.so   the PyTorch operators
 #   _C               the Python bindings
 #   _executor        the Python bindings that handle tensors, for torch.compile and users' kernels
-cmake_minimum_required(VERSION 3.22)
+cmake_minimum_required(VERSION 4.4)
 project(torch_tile C CXX)
+
+if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU" OR CMAKE_CXX_COMPILER_VERSION VERSION_LESS 16)
+  message(FATAL_ERROR "torch_tile needs GCC 16 or later, but ${CMAKE_CXX_COMPILER} is ${CMAKE_CXX_COMPILER_ID} "
+                      "${CMAKE_CXX_COMPILER_VERSION}. Remove ${PROJECT_BINARY_DIR}, and set CC and CXX")
+endif()
 
 option(TILE_TESTS "Build the C++ tests" ON)
 
-set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD 23)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -37,7 +42,7 @@ list(TRANSFORM core_folders REPLACE "(.+)" "csrc/\\1/*.cpp")
 file(GLOB core_sources CONFIGURE_DEPENDS ${core_folders})
 add_library(tile_core SHARED ${core_sources})
 target_include_directories(tile_core PUBLIC csrc)
-target_link_libraries(tile_core PUBLIC tile_fmt PRIVATE tile_llvm Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(tile_core PRIVATE tile_llvm Threads::Threads ${CMAKE_DL_LIBS})
 # LLVM stays hidden, as Triton brings another into the process. The build id keys the kernel cache.
 target_link_options(tile_core PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map,--build-id=fast,-z,defs)
 # The simulator's inner loops gain from vectorisation.
@@ -63,6 +68,10 @@ target_compile_options(_executor PRIVATE -fvisibility=hidden)
 # LibTorch is found because `import torch` has loaded it.
 set_target_properties(tile_ops _C _executor PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN)
 add_custom_target(libraries DEPENDS tile_core tile_ops _C _executor)
+
+# clang-tidy may otherwise read the standard library of an older GCC.
+set(standard_headers "$<FILTER:${CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES},INCLUDE,/c[+][+]>")
+file(GENERATE OUTPUT tidy.cfg CONTENT "$<JOIN:$<LIST:TRANSFORM,${standard_headers},PREPEND,-stdlib++-isystem >,\n>\n")
 
 if(TILE_TESTS)
   find_package(GTest REQUIRED)

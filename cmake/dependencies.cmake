@@ -1,4 +1,4 @@
-# The interface libraries tile_llvm, tile_fmt and tile_torch, and nanobind.
+# The interface libraries tile_llvm and tile_torch, and nanobind.
 
 function(ask_python result code)
   execute_process(COMMAND ${Python_EXECUTABLE} -c "${code}" OUTPUT_VARIABLE answer OUTPUT_STRIP_TRAILING_WHITESPACE
@@ -27,13 +27,6 @@ string(APPEND stand_ins "__attribute__((weak)) void _Z18getPollyPluginInfov(void
 file(CONFIGURE OUTPUT unused_targets.c CONTENT "${stand_ins}")
 target_sources(tile_llvm INTERFACE ${PROJECT_BINARY_DIR}/unused_targets.c)
 
-# fmt, headers only. PyTorch's include folder holds another release, which this link puts behind the core's.
-find_path(FMT_INCLUDE_DIR fmt/core.h REQUIRED)
-file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include)
-file(CREATE_LINK ${FMT_INCLUDE_DIR}/fmt ${PROJECT_BINARY_DIR}/include/fmt SYMBOLIC)
-add_library(tile_fmt INTERFACE)
-target_include_directories(tile_fmt SYSTEM INTERFACE ${PROJECT_BINARY_DIR}/include)
-
 # LibTorch's device-neutral half. Its own CMake package would demand a CUDA toolkit.
 ask_python(torch_dir "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])")
 ask_python(torch_release "import importlib.metadata as m; print(*m.version('torch').split('.')[:2], sep='.')")
@@ -41,6 +34,8 @@ find_path(JSON_INCLUDE_DIR nlohmann/json.hpp REQUIRED)  # the headers for vmap i
 add_library(tile_torch INTERFACE)
 target_include_directories(tile_torch SYSTEM INTERFACE ${torch_dir}/include ${torch_dir}/include/torch/csrc/api/include
                                                        ${JSON_INCLUDE_DIR})
+# GCC misreads c10's SmallVector and ArrayRef.
+target_compile_options(tile_torch INTERFACE -Wno-maybe-uninitialized -Wno-dangling-reference)
 target_link_libraries(tile_torch INTERFACE ${torch_dir}/lib/libtorch_cpu.so ${torch_dir}/lib/libc10.so)
 
 ask_python(nanobind_ROOT "import nanobind; print(nanobind.cmake_dir())")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rattler import VirtualPackage, install, solve
 
-PACKAGES = ["llvmdev 22.1.*", "lld 22.1.*", "clang-22 22.1.*", "clang-tools 22.1.*"]
+PACKAGES = ["llvmdev 22.1.*", "lld 22.1.*", "clang-tools 22.1.*"]
 
 
 async def install_llvm(folder: Path) -> None:

@@ -50,7 +50,8 @@ def pass_records() -> dict[Path, Path]:
 
 
 def check(source: str, record: Path | None) -> bool:
-    result = subprocess.run([TIDY, "-p", BUILD, "--quiet", source], capture_output=True, text=True)
+    command = [TIDY, "-p", BUILD, "--quiet", f"--extra-arg=--config={BUILD.resolve() / 'tidy.cfg'}", source]
+    result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode != 0:
         print(result.stdout + result.stderr, end="", flush=True)
     elif record is not None:

@@ -233,8 +233,8 @@ class Cluster {
 
   // At the statement that the wave is running.
   template <class... Args>
-  [[noreturn]] void fault(const Wave& wave, fmt::format_string<const Args&...> pattern, const Args&... args) const {
-    launch_.fault(statement(wave)->where, "{}", format_arguments(pattern, fmt::make_format_args(args...)));
+  [[noreturn]] void fault(const Wave& wave, FormatString<Args...> pattern, const Args&... args) const {
+    launch_.fault(statement(wave)->where, "{}", format(pattern, args...));
   }
 
   Launch& launch_;

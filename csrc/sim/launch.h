@@ -73,8 +73,8 @@ class Launch {
   std::string thread_names(int64_t cluster, int wave, Mask lanes) const;
 
   template <class... Args>
-  [[noreturn]] void fault(Location where, fmt::format_string<const Args&...> pattern, const Args&... args) const {
-    report(where, format_arguments(pattern, fmt::make_format_args(args...)));
+  [[noreturn]] void fault(Location where, FormatString<Args...> pattern, const Args&... args) const {
+    report(where, format(pattern, args...));
   }
 
   const Kernel& kernel;

@@ -32,13 +32,13 @@ struct InternalError : std::logic_error {
 };
 
 template <class... Args>
-[[noreturn]] void fail(fmt::format_string<const Args&...> pattern, const Args&... args) {
-  throw Error(format_arguments(pattern, fmt::make_format_args(args...)));
+[[noreturn]] void fail(FormatString<Args...> pattern, const Args&... args) {
+  throw Error(format(pattern, args...));
 }
 
 template <class... Args>
-[[noreturn]] void fail_at(Location where, fmt::format_string<const Args&...> pattern, const Args&... args) {
-  throw Error(where.prefix() + format_arguments(pattern, fmt::make_format_args(args...)));
+[[noreturn]] void fail_at(Location where, FormatString<Args...> pattern, const Args&... args) {
+  throw Error(where.prefix() + format(pattern, args...));
 }
 
 [[noreturn]] void internal_error(std::string_view what, Location where = Location::current());
