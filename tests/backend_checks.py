@@ -37,7 +37,7 @@ def _backward(outputs):
         sum(losses).backward()
 
 
-def check(fn, make_args, *, exact=False):
+def check(fn, make_args, *, exact=False, graphs=1):
     """Values, dtypes, strides, aliasing, mutation and gradients. Returns the report of the forward pass."""
     torch.manual_seed(0)
     eager_args = make_args()
@@ -46,7 +46,7 @@ def check(fn, make_args, *, exact=False):
     our_args = make_args()
     with torch._dynamo.error_on_graph_break(True):
         report = torch_tile.explain(fn, *our_args)
-    assert report.graphs == 1
+    assert report.graphs == graphs
 
     compare = {"equal_nan": True, "check_stride": True, **({"rtol": 0, "atol": 0} if exact else {})}
     torch.testing.assert_close(report.result, expected, **compare)

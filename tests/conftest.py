@@ -1,3 +1,4 @@
+import logging
 import os
 from contextlib import nullcontext
 
@@ -13,6 +14,9 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# PyTorch prints every graph for this logger as soon as it has a handler, and pytest would give it one.
+logging.getLogger("torch.__trace").addHandler = lambda _: None
 
 SIMULATED = ["sm_90a", "sm_80", "gfx942"]
 GPUS = ["cuda", "cuda-as-sm_80"] if torch.cuda.is_available() else []

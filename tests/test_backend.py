@@ -1,8 +1,11 @@
 """Whole graphs under torch.compile(backend="tile") against eager."""
 
 import copy
+import os
+import runpy
 import subprocess
 import sys
+import tempfile
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,13 +17,30 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch.utils.checkpoint import checkpoint
 
 import torch_tile
+from torch_tile import _testing
+from torch_tile._executor import InternalError
+from torch_tile.backend.description import Description
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
 
-def test_the_backend_is_found_without_an_import():
-    program = "import torch; print(torch.compile(lambda x: x * 2 + 1, backend='tile')(torch.ones(2)).tolist())"
-    assert subprocess.check_output([sys.executable, "-c", program], text=True, timeout=120) == "[3.0, 3.0]\n"
+FIRST_CALLS = """
+import torch
+x = torch.ones(2, 2, requires_grad=True)
+torch.compile(lambda x: (x @ x).relu().sum(), backend="tile")(x).backward()
+y = torch.compile(lambda x: x * 2 + 1, backend="tile")(x.grad)
+from torch_tile._testing import compile_counts
+print(y.tolist(), compile_counts().compiled > 0, torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
+"""
+
+
+def test_the_backend_needs_no_import_and_starts_warm_from_a_copied_cache(tmp_path):
+    def run(cache):
+        settings = {**os.environ, "TORCH_TILE_CACHE_DIR": str(cache), "TORCHINDUCTOR_CACHE_DIR": f"{cache}.other"}
+        return subprocess.check_output([sys.executable, "-c", FIRST_CALLS], text=True, env=settings, timeout=240)
+
+    assert run(tmp_path / "first") == "[[9.0, 9.0], [9.0, 9.0]] True 0\n"
+    assert run((tmp_path / "first").rename(tmp_path / "second")) == "[[9.0, 9.0], [9.0, 9.0]] False 2\n"
 
 
 @pytest.mark.parametrize(
@@ -173,13 +193,26 @@ def test_sizes_that_depend_on_data():
             check(fn, lambda shift=shift: (random(30) + shift,))
 
 
-def test_higher_order_operators_run_in_python():
+@pytest.mark.parametrize("trains", [False, True])
+def test_python_chooses_between_compiled_branches(real_device, trains):
     def fn(x):
         return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)) + 1
 
-    for sign in (1, -1):
-        report = check(fn, lambda sign=sign: (random(9).abs() * sign,))
+    for sign, taken, other in [(1, "sin", "cos"), (-1, "cos", "sin")]:
+        report = check(fn, lambda s=sign: ((random(9, device=real_device).abs() * s).requires_grad_(trains),), graphs=2)
+        assert (taken in kernel_names(report), other in kernel_names(report)) == (True, False)
     assert "Python" in report.fallbacks["torch.ops.higher_order.cond"]
+
+
+def test_loops_and_repeated_regions_are_compiled(real_device):
+    region = torch.compiler.nested_compile_region(lambda x: x.tanh() * 3)
+
+    def fn(x, count):
+        _, y = torch.while_loop(lambda i, _: i > 0, lambda i, y: (i - 1, y.cos()), (count, x))
+        return region(region(y))
+
+    report = check(fn, lambda: (random(9, device=real_device), torch.tensor(2)), graphs=8)
+    assert (kernel_names(report).count("tanh_mul"), sum("cos" in name for name in kernel_names(report))) == (2, 2)
 
 
 @torch.library.custom_op("backend_test::count_into", mutates_args=["counter"])
@@ -202,6 +235,78 @@ def test_custom_operators_and_their_errors():
         torch.compile(fn, backend="tile")(torch.ones(1), random(5), "refuse")
     with pytest.raises(RuntimeError, match="traced with Float on cpu, but got Double"):
         torch.compile(fn, backend="tile")(torch.ones(1), random(5), "lie")
+
+
+def test_custom_operators_change_tensors_where_they_lie():
+    addresses = []
+
+    @torch.library.custom_op("backend_test::note", mutates_args=["cache"])
+    def note(cache: torch.Tensor, x: torch.Tensor) -> None:
+        addresses.append(cache.data_ptr())
+        cache[0] = 5
+        cache += x
+
+    def fn(cache, other, x):
+        note(cache[1:], x)
+        earlier = other[1:]
+        note(kept := other.clone(), x)
+        scratch = x * 2
+        before = scratch.sum()
+        note(scratch, x)
+        return cache * 2, scratch + before, earlier * kept[1:]
+
+    check(fn, lambda: (random(4), random(3), random(3)))
+    cache = random(4)
+    torch.compile(fn, backend="tile")(cache, random(3), random(3))
+    assert cache[1:].data_ptr() in addresses[-3:]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_triton_kernels_in_the_graph_on_cuda():
+    from triton_kernel import add_one
+
+    def fn(x):
+        y = torch.empty_like(x)
+        add_one[(1,)](x * 2, y, 64)
+        return y * 3
+
+    check(fn, lambda: (random(64, device="cuda"),), exact=True)
+
+
+def test_an_internal_error_comes_with_a_reproducer(monkeypatch, tmp_path, capsys):
+    def fail(*_, **__):
+        raise InternalError("a pass went wrong")
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with monkeypatch.context() as broken, pytest.raises(InternalError, match="a pass went wrong") as caught:
+        broken.setattr(Description, "build", fail)
+        torch.compile(lambda x: x.exp().sum(0), backend="tile")(random(3, 5))
+    _, module, file = str(caught.value).rsplit(maxsplit=2)
+    monkeypatch.setattr(sys, "argv", [module, file])
+    compiled = sum(_testing.compile_counts())
+    runpy.run_module(module, run_name="__main__")
+    assert sum(_testing.compile_counts()) == compiled + 1
+    assert "without an error" in capsys.readouterr().out
+
+
+def test_a_cached_trace_is_for_one_autocast_dtype():
+    for dtype in (torch.bfloat16, torch.float16, torch.bfloat16):
+        torch._dynamo.reset()
+        with torch.autocast("cpu", dtype):
+            assert torch.compile(lambda x: x @ x, backend="tile")(torch.ones(4, 4)).dtype == dtype
+
+
+def test_results_carry_no_history_where_no_gradient_flows():
+    compiled = torch.compile(lambda x: x.detach().median(0).values + x.argmax(), backend="tile")
+    assert not compiled(random(5, 3).requires_grad_()).requires_grad
+
+
+def test_kernels_have_their_names_in_the_profiler(real_device):
+    compiled = torch.compile(lambda x: (x * 2).relu(), backend="tile")
+    compiled(x := random(8, device=real_device))
+    with torch.profiler.profile() as profile:
+        compiled(x).sum().item()
+    assert "tile::mul_relu" in [event.name for event in profile.events()]
 
 
 def test_atens_errors_keep_their_type():

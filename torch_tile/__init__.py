@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from torch_tile import nn
 from torch_tile._C import SimulationError
 from torch_tile._explain import explain
+from torch_tile._imports import after_import
 from torch_tile._native import load_operators
 from torch_tile._simulation import simulate
 from torch_tile.nn._registration import register_with_transformers
@@ -95,3 +96,4 @@ def __getattr__(name: str) -> Any:
 
 load_operators()
 register_with_transformers()
+after_import("torch.distributed.tensor", lambda: import_module("torch_tile._sharding"))

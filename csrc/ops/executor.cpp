@@ -3,6 +3,7 @@
 #include <ATen/ScalarOps.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty_strided.h>
+#include <c10/core/GradMode.h>
 
 #include <future>
 #include <thread>
@@ -274,6 +275,7 @@ Stack Executor::run(Stack inputs) const {
   const graph::Graph& graph = plan_->graph;
   if (inputs.size() != graph.inputs.size())
     fail("the graph takes {} inputs, not {}", graph.inputs.size(), inputs.size());
+  const c10::NoGradGuard gradients_are_other_graphs;
   Frame frame{*this, graph, Stack(graph.values.size()), Shape(graph.symbols.size())};
   for (size_t i = 0; i < inputs.size(); ++i) frame.define(graph.inputs[i], std::move(inputs[i]));
   for (const graph::ValueId id : plan_->unused_inputs) frame[id] = {};

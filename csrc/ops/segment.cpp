@@ -1,6 +1,7 @@
 #include "ops/segment.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/record_function.h>
 
 #include <algorithm>
 #include <bit>
@@ -237,6 +238,8 @@ void Executor::Segment::launch(const Bound& bound, size_t step, const Addresses&
   if (own.routine->launch == nullptr) return;
   c10::SmallVector<void*, 16> tensors;
   for (const auto& [slot, bytes] : own.tensors) tensors.push_back(addresses[slot] + bytes);
+  at::RecordFunction record(at::RecordScope::FUNCTION);
+  if (record.isActive()) record.before("tile::" + call_of(steps_[step]).name);
   try {
     run_on(place_, *own.routine->launch, tensors);
   } catch (const Error& error) {

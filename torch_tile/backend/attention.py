@@ -56,6 +56,14 @@ def _order(tensor: Tensor) -> list[int]:
     return sorted(range(tensor.dim()), key=lambda dim: -steps[dim])
 
 
+def _forgets_layout(reader: Node, query: Tensor) -> bool:
+    """Whether the heads are only put side by side in dense memory, as most models do next."""
+    if reader.op != "call_method" or reader.target != "transpose" or reader.args[1:] != (1, 2) or query.dim() != 4:
+        return False
+    is_dense = _order(query) == [0, 2, 1, 3]
+    return all(user.target == "contiguous" or (user.target == "reshape" and is_dense) for user in reader.users)
+
+
 def _retarget(node: Node) -> None:
     expected = node.meta["example_value"]
     arguments = _attention(*node.args, **node.kwargs)  # type: ignore[arg-type]
@@ -66,6 +74,8 @@ def _retarget(node: Node) -> None:
     if any(isinstance(each, Node) for each in arguments[4:]):
         return
     node.target, node.args, node.kwargs = torch.ops.tile.attention.default, arguments, {}
+    if all(_forgets_layout(reader, examples[0]) for reader in node.users):
+        return
     # Later views were traced with eager's strides. Ours follow the query's, and then these nodes do nothing.
     order = _order(expected)
     readers = list(node.users)

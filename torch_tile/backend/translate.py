@@ -1,11 +1,12 @@
 """Translates an FX graph from AOTAutograd node for node. It passes on facts and decides nothing about code."""
 
+import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
@@ -26,14 +27,19 @@ _NUMBER_TYPES = {
 }
 _PLAIN_CONSTANTS = (type(None), float, str, torch.dtype, torch.device, torch.layout, torch.memory_format, Size)
 _SIZE_QUERIES = (aten.sym_size.int, aten.sym_numel.default)
+_CONTROL_FLOW = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop, torch.ops.higher_order.invoke_subgraph)
 _NO_EXAMPLE = object()
 
 
-def translate(module: GraphModule, example_inputs: Sequence[Any]) -> Description:
+def translate(
+    module: GraphModule, example_inputs: Sequence[Any], compile_branch: Callable[[GraphModule], Any]
+) -> Description:
     translator = _Translator()
     graph = translator.graph
     placeholders = module.graph.find_nodes(op="placeholder")
-    examples = {node: node.meta.get("val", given) for node, given in zip(placeholders, example_inputs, strict=False)}
+    examples = {
+        node: node.meta.get("val", given) for node, given in itertools.zip_longest(placeholders, example_inputs)
+    }
     # A product of sizes comes after its factors, or it would be taken for a size of its own.
     in_order = sorted(placeholders, key=lambda node: _is_compound(examples[node]))
     values = {node: translator.add_input(node, examples[node]) for node in in_order}
@@ -47,7 +53,10 @@ def translate(module: GraphModule, example_inputs: Sequence[Any]) -> Description
             if isinstance(attribute, torch.Tensor):
                 graph.constants.append(attribute)
                 graph.inputs.append(translator.add_input(node, attribute))
-    graph.outputs = map_arg(module.graph.output_node().args[0], translator.translated.__getitem__)
+            elif isinstance(attribute, GraphModule) and all(user.target in _CONTROL_FLOW for user in node.users):
+                translator.translated[node] = compile_branch(attribute)
+    outputs = map_arg(module.graph.output_node().args[0], translator.translated.__getitem__)
+    graph.outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
     return graph
 
 
@@ -101,7 +110,8 @@ class _Translator:
         map_aggregate((args, kwargs), lambda each: operands.append(each) if isinstance(each, Value | Size) else None)
         outline = map_aggregate(example, lambda _: None) if isinstance(example, list | tuple) else None
         name = str(target) if is_operator else torch.fx.node._get_qualified_name(target)
-        callback = Callback(name if is_operator else target, args, kwargs, outline)
+        is_named = is_operator or isinstance(target, HigherOrderOperator)
+        callback = Callback(name.removeprefix("torch.ops.") if is_named else target, args, kwargs, outline)
         self.graph.nodes.append(description.Node(name, operands, results, effect, None, callback))
 
     def _add_results(self, example: Any, viewed: Any) -> Any:
