@@ -84,7 +84,9 @@ def check_accurate(fn, *args):
         is_finite = exact.isfinite()
         torch.testing.assert_close(ours[~is_finite], eager[~is_finite], equal_nan=True)
         our_error, eager_error, size = (x[is_finite].norm() for x in (ours - exact, eager - exact, exact))
-        assert our_error <= 2 * eager_error + last_places * torch.finfo(ours.dtype).eps * size
+        assert our_error <= 2 * eager_error + last_places * torch.finfo(ours.dtype).eps * size, (
+            f"{ours.shape}: our error is {our_error / size:.2e}, and eager's {eager_error / size:.2e}"
+        )
     assert report.fallbacks == {}, report
     return report
 

@@ -67,7 +67,7 @@ def test_products(real_device):
         )
 
     report = check_fused(fn, lambda: [small(*shape, device=real_device) for shape in [(2, 5, 16), (24, 16), (24,)]])
-    assert sorted(kernel_names(report)) == ["gemm", "gemm", "gemm_gelu", "gemm_relu", "gemm_silu"]
+    assert sorted(kernel_names(report)) == ["gemm", "gemm_gelu_relu_silu"]
 
 
 def test_products_that_the_gemm_lacks_are_left_to_aten():

@@ -100,7 +100,7 @@ def test_caches_are_updated_in_place(device, dynamic):
 
     with torch._dynamo.config.patch(assume_static_by_default=not dynamic):
         report = check_fused(fn, make_args, exact=True)
-    assert len(kernel_names(report)) == 4
+    assert len(kernel_names(report)) == 3
 
 
 def test_each_element_is_updated_once(device):
@@ -130,7 +130,7 @@ def test_an_update_waits_for_those_who_read_the_old_values(real_device):
     check_fused(fn, make_args, exact=True)
 
 
-def test_an_optimisers_step_is_one_kernel_for_each_parameter(real_device):
+def test_an_optimisers_step_is_one_kernel_for_small_parameters(real_device):
     def steps(wrap):
         torch.manual_seed(0)
         parameters = [random(*shape, device=real_device).requires_grad_() for shape in [(5, 8), (7,)]]
@@ -144,7 +144,7 @@ def test_an_optimisers_step_is_one_kernel_for_each_parameter(real_device):
     ours, report = steps(torch_tile.explain)
     torch.testing.assert_close(ours, steps(lambda step: step())[0])
     assert report.fallbacks == {}
-    assert sum("addcdiv" in " ".join(kernel.ops) for kernel in report.kernels for _ in range(kernel.calls)) == 2
+    assert sum("addcdiv" in " ".join(kernel.ops) for kernel in report.kernels for _ in range(kernel.calls)) == 1
     assert len(kernel_names(report)) <= 4
 
 
@@ -233,4 +233,4 @@ def test_counters_share_one_kernel_at_the_end(real_device):
         return random(1, 8, device=real_device), random(8, 8, device=real_device) / 9, lengths
 
     names = kernel_names(check_fused(fn, make_args))
-    assert (len(names), names[-1]) == (11, "add")
+    assert (len(names), names[-1]) == (7, "add")

@@ -1,8 +1,9 @@
-// The two passes of torch.ops.tile.attention, which is what SDPA becomes before it is traced.
+// The two passes of torch.ops.tile.attention, which is what SDPA becomes before it is traced, and of flex_attention.
 #include <algorithm>
 #include <cmath>
 
-#include "graph/lowering.h"
+#include "graph/attention_masks.h"
+#include "graph/probe.h"
 
 namespace tile::graph {
 namespace {
@@ -20,92 +21,24 @@ enum Position : uint8_t {
   kWantsMaskAt = 22,
 };
 
-// A tracer over the dimensions of a tensor, each a part of its own.
-struct Probe {
-  Probe(const Lowering& l, ValueId id, Tracer::Locate locate)
-      : t(l.lowered(), spans(l[id]), std::move(locate)), at(t.unravel(t.all_points(), l[id].sizes)) {}
-
-  static Spans spans(const Strided& tensor) {
-    Spans result;
-    for (int dim = 0; dim < tensor.rank(); ++dim) result.push_back({tensor.sizes[dim], false, dim});
-    return result;
-  }
-
-  Tracer t;
-  Indices at;
-};
-
-bool has_vector_rows(const Strided& tensor) {
-  const int64_t vector = attention_vector(tensor.scalar);
-  for (int dim = 0; dim < 3; ++dim) {
-    if (tensor.sizes[dim] != 1 && !tensor.strides[dim].over(vector)) return false;
-  }
-  return tensor.strides[3] == 1 && tensor.offset.over(vector);
-}
-
-ValueId contiguous(Lowering& l, ValueId id) {
-  return l.map(l[id].scalar, l[id].sizes, [id](Tracer& t, const Indices& at) { return t.read(id, at); });
-}
-
 ValueId rows(Lowering& l, ValueId id) {
   const std::optional<int64_t> width = l[id].sizes[3].constant();
   if (!width || *width % attention_vector(l[id].scalar) != 0 || *width > kWidestHead ||
       !(l[id].count() - 1).is_natural()) {
     decline("its heads need padding, or their size changes between calls");
   }
-  return has_vector_rows(l[id]) ? id : contiguous(l, id);
+  return lies_in_vectors(l[id], 3) ? id : l.contiguous(id);
 }
 
 // The memory that `id` is a copy of, without the heads that the copy repeats.
 ValueId distinct_heads(Lowering& l, ValueId id) {
-  Probe probe(l, id, [&](ValueId other) {
-    const bool is_copy =
-        l.can_look_through(other) && l.graph().nodes[l.definition(other).node].op == "aten.clone.default";
-    return is_copy ? std::nullopt : std::optional(other);
-  });
-  std::optional<Tracer::Walk> walk = probe.t.as_walk(probe.t.read(id, probe.at));
-  if (!walk) return id;
-  Sizes sizes(4, 1);
-  Sizes strides(4, 0);
-  for (int dim = 0; dim < 4; ++dim) {
-    Pattern steps = walk->parts[dim];
-    if (dim == 1 && !steps.empty() && steps.back().second == 0) steps.pop_back();
-    if (steps.size() > 1) return id;
-    if (!steps.empty()) std::tie(sizes[dim], strides[dim]) = steps.front();
-  }
-  const ValueId source = l.view(walk->start.storage, sizes, strides, walk->start.offset);
-  return has_vector_rows(l[source]) ? source : id;
+  const std::optional<ValueId> original = original_of(l, id, 1);
+  return original && lies_in_vectors(l[*original], 3) ? *original : id;
 }
 
-// Leaves out a mask that hides nothing, turns a causal one into a band, and drops the dimensions that one repeats
-// along.
-std::optional<ValueId> simplified_mask(Lowering& l, ValueId mask, AttentionOptions& options, const Sizes& scores) {
-  Probe probe(l, mask, [&](ValueId other) { return l.can_look_through(other) ? std::nullopt : std::optional(other); });
-  Tracer& t = probe.t;
-  const Expr is_past = t.value(probe.at[3]) <= t.value(probe.at[2]);
-  const Expr element = t.read(mask, probe.at);
-  if (l[mask].scalar == Scalar::Bool) {
-    Exprs conditions = t.conjuncts(element);
-    const bool spans_scores = l[mask].sizes[2] == scores[2] && l[mask].sizes[3] == scores[3];
-    if (spans_scores && !options.bottom_right &&
-        std::erase_if(conditions, [&](const Expr& each) { return same(each, is_past); }) != 0) {
-      options.after = 0;
-    }
-    if (std::ranges::all_of(conditions, [](const Expr& each) { return is_constant(each, 1); })) return std::nullopt;
-  }
-  const std::set<int> used = t.parts_used(element);
-  Sizes sizes = l[mask].sizes;
-  for (int dim = 0; dim < 4; ++dim) {
-    if (!used.contains(dim)) sizes[dim] = 1;
-  }
-  if (sizes == l[mask].sizes) return mask;
-  const ValueId corner = l.view(mask, sizes, l[mask].strides);
-  return l.definition(l[mask].storage).kind == Definition::Kind::Map ? l.shared_copy(corner) : corner;
-}
-
-Attention read_call(Lowering& l, bool is_forward) {
-  if (l.has(kQueryOffsetsAt)) decline("its sequences are packed");
-  ValueId q = rows(l, l.tensor(0));
+// From the first three arguments.
+Attention read_heads(Lowering& l, bool is_forward) {
+  const ValueId q = rows(l, l.tensor(0));
   ValueId k = rows(l, l.tensor(1));
   ValueId v = rows(l, l.tensor(2));
   if (is_forward) {
@@ -113,19 +46,27 @@ Attention read_call(Lowering& l, bool is_forward) {
     const ValueId values = distinct_heads(l, v);
     if (l[keys].sizes[1] == l[values].sizes[1]) std::tie(k, v) = std::pair(keys, values);
   }
-  Attention attention = {{{kQ, q}, {kK, k}, {kV, v}}};
-  const auto width = static_cast<double>(*l[q].sizes[3].constant());
+  return {{{kQ, q}, {kK, k}, {kV, v}}};
+}
+
+Sizes score_sizes(const Lowering& l) {
+  Sizes sizes = l[l.tensor(0)].sizes;
+  sizes[3] = l[l.tensor(1)].sizes[2];
+  return sizes;
+}
+
+Attention read_call(Lowering& l, bool is_forward) {
+  if (l.has(kQueryOffsetsAt)) decline("its sequences are packed");
+  Attention attention = read_heads(l, is_forward);
+  const auto width = static_cast<double>(l[l.tensor(0)].sizes[3].constant().value());
   attention.options = {l.has(kScaleAt) ? l.real(kScaleAt) : 1 / std::sqrt(width),
                        l.real(kScaleAt + 1),
                        l.real(kScaleAt + 2),
                        l.integer(kScaleAt + 3),
                        l.integer(kScaleAt + 4),
                        l.flag(kScaleAt + 5)};
-  if (l.has(kMaskAt)) {
-    const Sizes scores = {l[q].sizes[0], l[q].sizes[1], l[q].sizes[2], l[k].sizes[2]};
-    if (const auto mask = simplified_mask(l, l.tensor(kMaskAt), attention.options, scores))
-      attention.operands.emplace_back(kMask, *mask);
-  }
+  if (l.has(kMaskAt)) add_mask(l, l.tensor(kMaskAt), {score_sizes(l)}, attention);
+  if (l.has(kMaskAt) && is_forward) end_at_last_key(l, l.tensor(kMaskAt), {score_sizes(l)}, attention);
   int position = kMaskAt;
   for (const Role role : {kSlopes, kSinks, kSeed}) {
     if (l.has(++position)) attention.operands.emplace_back(role, l.tensor(position));
@@ -149,23 +90,43 @@ void define_results(Lowering& l, Attention attention, std::initializer_list<Role
 
 void lower_forward(Lowering& l) { define_results(l, read_call(l, true), {kOut, kLse, kLseRemainder}); }
 
-void lower_backward(Lowering& l) {
-  if (l.flag(kWantsMaskAt)) decline("its mask needs a gradient");
-  Attention attention = read_call(l, false);
-  attention.operands.emplace_back(kOut, rows(l, l.tensor(kOutAt)));
-  attention.operands.emplace_back(kGradOut, rows(l, l.tensor(kGradOutAt)));
-  for (const auto& [role, position] :
-       {std::pair(kLse, kOutAt + 1), {kLseRemainder, kOutAt + 2}, {kGradLse, kGradOutAt + 1}}) {
-    if (!l.has(position)) continue;
-    const ValueId id = l.tensor(position);
-    attention.operands.emplace_back(role, l[id].sizes[2] == 1 || l[id].strides[2] == 1 ? id : contiguous(l, id));
+// The positions are those of kOut, kGradOut, kLse, kGradLse and kLseRemainder.
+void define_gradients(Lowering& l, Attention attention, const std::vector<int>& positions) {
+  for (size_t i = 0; const Role role : {kOut, kGradOut, kLse, kGradLse, kLseRemainder}) {
+    if (i == positions.size()) break;
+    const std::optional<ValueId> id = l.optional_tensor(positions[i++]);
+    if (!id) continue;
+    const bool is_adjacent = l[*id].sizes[2] == 1 || l[*id].strides[2] == 1;
+    attention.operands.emplace_back(role, role < kLse ? rows(l, *id) : is_adjacent ? *id : l.contiguous(*id));
   }
   define_results(l, std::move(attention), {kGradQ, kGradK, kGradV});
+}
+
+void lower_backward(Lowering& l) {
+  if (l.flag(kWantsMaskAt)) decline("its mask needs a gradient");
+  define_gradients(l, read_call(l, false), {kOutAt, kGradOutAt, kOutAt + 1, kGradOutAt + 1, kOutAt + 2});
+}
+
+// q, k, v, scale, the scaled scores, and optionally the modified scores and a mask. The backward pass goes on with the
+// slope of the modified scores, and then out, its gradient, the lse and its gradient.
+Attention read_flexible_call(Lowering& l, bool is_forward) {
+  Attention attention = read_heads(l, is_forward);
+  attention.options.scale = l.real(3);
+  const Scores scores = {score_sizes(l), l.tensor(4)};
+  if (l.has(5)) attention.hooks[Attention::kScoreMod] = hook_for(l, l.tensor(5), scores);
+  if (l.has(6)) add_mask(l, l.tensor(6), scores, attention);
+  if (l.has(6) && is_forward) end_at_last_key(l, l.tensor(6), scores, attention);
+  if (l.has(7)) attention.hooks[Attention::kScoreSlope] = hook_for(l, l.tensor(7), scores);
+  return attention;
 }
 
 constexpr Rule kRules[] = {
     {"tile._attention_forward", "default", lower_forward},
     {"tile._attention_backward", "default", lower_backward},
+    {"tile._flex_forward", "default",
+     [](Lowering& l) { define_results(l, read_flexible_call(l, true), {kOut, kLse}); }},
+    {"tile._flex_backward", "default",
+     [](Lowering& l) { define_gradients(l, read_flexible_call(l, false), {8, 9, 10, 11}); }},
 };
 
 }  // namespace

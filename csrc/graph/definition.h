@@ -14,6 +14,7 @@
 namespace tile::graph {
 
 class Tracer;
+struct TracedNest;
 
 // A tensor as kernels see it. Every view operator comes down to other sizes, strides and offset in the same storage.
 struct Strided {
@@ -57,6 +58,7 @@ struct Product {
   ValueId b;
   std::optional<ValueId> bias;
   Activation activation = Activation::None;
+  std::optional<ValueId> picks;  // dense i32, one for each batch: which matrix of b it takes. b then has any number
 };
 
 // Either pass.
@@ -64,6 +66,11 @@ struct Attention {
   std::vector<std::pair<AttentionProblem::Role, ValueId>> operands;  // the results among them
   ValueIds results;
   AttentionOptions options;
+
+  // Optional nests over [batch, head, query, key], which the kernel evaluates for each score. The last varies only
+  // with the batch.
+  enum Hook : uint8_t { kMaskMod, kScoreMod, kScoreSlope, kKeyCount, kHooks };
+  std::array<std::shared_ptr<const TracedNest>, kHooks> hooks;
 };
 
 struct Definition {

@@ -3,7 +3,7 @@
 // them in the order of steps comes after all that either reads and before all that reads either.
 #include <algorithm>
 
-#include "graph/fusion.h"
+#include "graph/bundles.h"
 
 namespace tile::graph {
 namespace {
@@ -171,6 +171,9 @@ class Grouper {
   std::optional<Spans> common_spans(const Group& a, const Group& b) const {
     if (!is_pointwise(b) && is_pointwise(a)) return common_spans(b, a);
     if (!is_pointwise(b)) {
+      const ValueIds first = products_in(lowered_, a);
+      const ValueIds second = products_in(lowered_, b);
+      if (first.size() == 1 && second.size() == 1 && can_pair(lowered_, first[0], second[0])) return a.spans;
       return has(a, Kind::Reduce) && has(b, Kind::Reduce) && a.spans == b.spans ? std::optional(a.spans) : std::nullopt;
     }
     const Size points = points_in(b.spans);

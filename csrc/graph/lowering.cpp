@@ -12,8 +12,9 @@ namespace {
 using Kind = Definition::Kind;
 
 const Rule* find_rule(std::string_view name) {
-  for (const auto rules : {view_rules(), creation_rules(), product_rules(), attention_rules(), reduction_rules(),
-                           norm_rules(), indexing_rules(), window_rules(), convolution_rules(), special_rules()}) {
+  for (const auto rules :
+       {view_rules(), creation_rules(), product_rules(), attention_rules(), reduction_rules(), norm_rules(),
+        cross_entropy_rules(), indexing_rules(), window_rules(), convolution_rules(), special_rules()}) {
     for (const Rule& rule : rules) {
       if (is_overload(name, rule.op, rule.overloads)) return &rule;
     }
@@ -88,7 +89,7 @@ Lowered Lowering::run() {
       lower_node();
     } catch (const Declined& declined) {
       lowered_.events.resize(events);
-      std::erase_if(copies_, [&](const auto& copy) { return lowered_[copy.second].node == node_; });
+      std::erase_if(shared_, [&](const Shared& each) { return lowered_[each.value].node == node_; });
       for (const ValueId id : node().results) describe(id);
       lowered_.events.push_back({std::nullopt, node_, declined.what()});
     }
@@ -294,6 +295,10 @@ ValueId Lowering::reduce(Op combine, ValueId source, const Dims& dims, Nest::Pai
 
 ValueId Lowering::scan(Op combine, ValueId source, int dim) {
   if ((*this)[source].rank() == 0 || (*this)[source].sizes[dim] == 1) return source;
+  if (combine == Op::Add && is_all_zeros(*this, source)) {
+    const Scalar scalar = (*this)[source].scalar;
+    return map(scalar, (*this)[source].sizes, [=](Tracer&, const Indices&) { return zero(scalar); });
+  }
   const ValueId values = converted((*this)[source].scalar, source);
   return add({.kind = Kind::Scan, .layout = (*this)[values], .source = values, .dims = {dim}, .combine = combine});
 }
@@ -326,10 +331,7 @@ ValueId Lowering::reshape(ValueId id, const Sizes& sizes) {
   for (size_t dim = sizes.size(); dim-- > 0;) {
     if (sizes[dim] == 1) continue;
     const std::optional<Size> rest = runs.empty() ? std::nullopt : runs.back().first.over(sizes[dim]);
-    if (!rest) {
-      const auto formula = [id](Tracer& t, const Indices& at) { return t.read(id, at); };
-      return view(map(tensor.scalar, tensor.sizes, formula), sizes, dense(tensor.scalar, sizes, {}).strides);
-    }
+    if (!rest) return view(contiguous(id), sizes, dense(tensor.scalar, sizes, {}).strides);
     strides[dim] = runs.back().second;
     runs.back() = {*rest, runs.back().second * sizes[dim]};
     if (*rest == 1) runs.pop_back();
@@ -349,12 +351,19 @@ ValueId Lowering::expand(ValueId id, const Sizes& sizes) {
   return view(id, sizes, strides);
 }
 
-ValueId Lowering::shared_copy(ValueId id) {
+ValueId Lowering::shared(const std::string& purpose, ValueId id, FunctionRef<ValueId()> derive) {
   const Strided& tensor = (*this)[id];
-  for (const auto& [original, copied] : copies_) {
-    if (original.storage == tensor.storage && original.lies_like(tensor) && can_look_through(copied)) return copied;
+  for (const Shared& each : shared_) {
+    const bool repeats = each.origin.storage == tensor.storage && each.origin.lies_like(tensor);
+    if (repeats && each.purpose == purpose && lowered_[each.value].node > last_mutation_) return each.value;
   }
-  return copies_.emplace_back(tensor, copy(id, dense(tensor.scalar, tensor.sizes, {}))).second;
+  const ValueId value = derive();
+  shared_.push_back({purpose, tensor, value});
+  return value;
+}
+
+ValueId Lowering::contiguous(ValueId id) {
+  return map((*this)[id].scalar, (*this)[id].sizes, [id](Tracer& t, const Indices& at) { return t.read(id, at); });
 }
 
 ValueId Lowering::seed() {

@@ -73,8 +73,10 @@ class Lowering {
   ValueId view(ValueId id, Sizes sizes, Sizes strides, const Size& offset = 0);
   ValueId reshape(ValueId id, const Sizes& sizes);
   ValueId expand(ValueId id, const Sizes& sizes);
-  // A dense copy, which other nodes that ask for one of the same view get too.
-  ValueId shared_copy(ValueId id);
+  // What `derive` makes of a view. All nodes that ask for it with the same `purpose` get one value.
+  ValueId shared(const std::string& purpose, ValueId id, FunctionRef<ValueId()> derive);
+  // In row-major order.
+  ValueId contiguous(ValueId id);
   // An i64 without dimensions, new for each call.
   ValueId seed();
 
@@ -96,6 +98,12 @@ class Lowering {
   bool define_insertion(ValueId base, Insertion insertion);
 
  private:
+  struct Shared {
+    std::string purpose;
+    Strided origin;
+    ValueId value;
+  };
+
   void lower_node();
   void describe(ValueId id);
   // Whether a later node overwrites its storage.
@@ -109,9 +117,9 @@ class Lowering {
   Lowered lowered_;
   ValueIds returned_;
   int node_ = 0;
-  int last_mutation_ = -1;                           // a node
-  std::map<int, Insertion> insertions_;              // by value
-  std::vector<std::pair<Strided, ValueId>> copies_;  // that are shared
+  int last_mutation_ = -1;               // a node
+  std::map<int, Insertion> insertions_;  // by value
+  std::vector<Shared> shared_;
   std::string device_;
   std::map<std::string, std::pair<ValueId, int64_t>> seeds_;  // for each device, the tensor and how many it holds
 };
@@ -135,6 +143,7 @@ std::span<const Rule> product_rules();
 std::span<const Rule> attention_rules();
 std::span<const Rule> reduction_rules();
 std::span<const Rule> norm_rules();
+std::span<const Rule> cross_entropy_rules();
 std::span<const Rule> indexing_rules();
 std::span<const Rule> window_rules();
 std::span<const Rule> convolution_rules();
@@ -147,6 +156,19 @@ ValueId mean_of(Lowering& l, ValueId x, const Dims& dims);
 Expr read_placed(Tracer& t, ValueId part, const Indices& at, const Sizes& starts, const Sizes& whole,
                  const Expr& outside);
 Size count_of(const Strided& tensor, const Dims& dims);
+// Whether that can be proved of an integer tensor while compiling.
+bool is_all_zeros(const Lowering& l, ValueId id);
+
+ValueId exponentials(Lowering& l, ValueId x, bool is_summed = false);
+
+struct SoftmaxParts {
+  ValueId peak;
+  ValueId shifted;  // x - peak
+  ValueId terms;    // its exponentials
+  ValueId total;
+};
+
+SoftmaxParts softmax_parts(Lowering& l, ValueId x, const Dims& dims, bool wants_terms = true);
 
 struct Moments {
   ValueId mean;

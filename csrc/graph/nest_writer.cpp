@@ -119,7 +119,7 @@ class NestWriter {
       text += format("{} {} {}\n", print(axis.extent), axis.reduced, axis.part);
     for (const Nest::Tensor& tensor : nest().tensors) text += describe(tensor);
     for (const Nest::Term& term : nest().terms) {
-      text += format("\n{} {} {} {} {} {}", static_cast<int>(term.kind), term.tensor,
+      text += format("\n{} {} {} {} {} {} {}", static_cast<int>(term.kind), term.tensor, term.given,
                      term.combine ? name_of(*term.combine) : "", static_cast<int>(term.pairing), term.partner,
                      term.variable.defined() ? to_string(term.variable->type) : "");
       for (const Expr& expr : {term.variable, term.value, term.mask}) add(expr);

@@ -35,30 +35,9 @@ Dims softmax_dims(const Lowering& l, int position) {
   return rank == 0 ? Dims() : Dims{l.dim(position, rank)};
 }
 
-// A GPU's quick exponential is far more accurate than a 16-bit result.
-ValueId exponentials(Lowering& l, ValueId x) {
-  const bool is_quick = !l.on_cpu() && is_narrow_float(l.result().scalar);
-  return l.zip(l[x].scalar, {x}, [=](Tracer&, const Exprs& v) {
-    return is_quick ? apply(Op::FastExp2, {v[0] * std::numbers::log2e}) : apply(Op::Exp, {v[0]});
-  });
-}
-
-struct SoftmaxParts {
-  ValueId peak;
-  ValueId shifted;  // x - peak
-  ValueId terms;    // its exponentials
-  ValueId total;
-};
-
-SoftmaxParts softmax_parts(Lowering& l, ValueId x, const Dims& dims) {
-  const ValueId peak = l.reduce(Op::Max, x, dims);
-  const ValueId shifted = l.zip(l[x].scalar, {x, peak}, minus);
-  const ValueId terms = exponentials(l, shifted);
-  return {peak, shifted, terms, l.reduce(Op::Add, terms, dims, Nest::Pairing::Exponentials, peak)};
-}
-
 ValueId softmax_operand(Lowering& l) {
-  if (l[l.tensor(0)].scalar != l.result().scalar && l.on_cpu()) decline("it changes the dtype");
+  if (l[l.tensor(0)].scalar != l.result().scalar && l.on_cpu() && l.node().op.starts_with("aten."))
+    decline("it changes the dtype");
   return widened(l, 0);
 }
 
@@ -91,7 +70,7 @@ ValueId logarithm(Lowering& l, ValueId x) {
 
 void lower_log_softmax(Lowering& l) {
   const ValueId x = softmax_operand(l);
-  const SoftmaxParts parts = softmax_parts(l, x, softmax_dims(l, 1));
+  const SoftmaxParts parts = softmax_parts(l, x, softmax_dims(l, 1), false);
   l.define(0, l.zip(l[x].scalar, {parts.shifted, logarithm(l, parts.total)}, minus));
 }
 
@@ -189,6 +168,14 @@ void lower_layer_norm_backward(Lowering& l) {
                        dims_from(0, first)});
 }
 
+// Returns the inverse deviation.
+ValueId define_uncentred(Lowering& l, ValueId x, const Dims& dims, Optional weight, double epsilon) {
+  const ValueId squares = sum_of(l, l.zip(l[x].scalar, {x, x}, times), dims);
+  const ValueId scale = inverse_deviation(l, squares, count_of(l[x], dims), epsilon);
+  l.define(0, scaled(l, scaled(l, x, scale), weight));
+  return scale;
+}
+
 void lower_rms_norm(Lowering& l) {
   const ValueId x = widened(l, 0);
   const Scalar math = l[x].scalar;
@@ -196,10 +183,7 @@ void lower_rms_norm(Lowering& l) {
   const double epsilon = l.has(3)              ? l.real(3)
                          : math == Scalar::F64 ? std::numeric_limits<double>::epsilon()
                                                : std::numeric_limits<float>::epsilon();
-  const ValueId scale =
-      inverse_deviation(l, sum_of(l, l.zip(math, {x, x}, times), dims), count_of(l[x], dims), epsilon);
-  l.define(0, scaled(l, scaled(l, x, scale), l.optional_tensor(2)));
-  l.define(1, scale);
+  l.define(1, define_uncentred(l, x, dims, l.optional_tensor(2), epsilon));
 }
 
 void lower_rms_norm_backward(Lowering& l) {
@@ -207,6 +191,31 @@ void lower_rms_norm_backward(Lowering& l) {
   const int first = first_normalized_dim(l, 1, 2);
   define_gradients(l, {l.tensor(0), x, std::nullopt, l.tensor(3), l.optional_tensor(4), dims_from(first, l[x].rank()),
                        dims_from(0, first)});
+}
+
+// x, weight, bias, how many last dimensions, whether it centres, epsilon. The weight and bias broadcast to x.
+void lower_normalize(Lowering& l) {
+  const ValueId x = widened(l, 0);
+  const Dims dims = dims_from(l[x].rank() - static_cast<int>(l.integer(3)), l[x].rank());
+  if (l.flag(4)) {
+    define_normalized(l, x, dims, l.optional_tensor(1), l.optional_tensor(2), l.real(5));
+  } else {
+    l.define(2, define_uncentred(l, x, dims, l.optional_tensor(1), l.real(5)));
+  }
+}
+
+// The gradient, x, weight, bias, how many last dimensions, any mean, the inverse deviation.
+void lower_normalize_backward(Lowering& l) {
+  const ValueId x = widened(l, 1);
+  const int rank = l[x].rank();
+  const Sizes& shared = l[l.tensor(l.has(2) ? 2 : l.has(3) ? 3 : 1)].sizes;
+  Dims parameter_dims = dims_from(0, rank);
+  std::erase_if(parameter_dims, [&](int dim) {
+    const int own = dim - rank + static_cast<int>(shared.size());
+    return own >= 0 && shared[own] != 1;
+  });
+  define_gradients(l, {l.tensor(0), x, l.optional_tensor(5), l.tensor(6), l.optional_tensor(2),
+                       dims_from(rank - static_cast<int>(l.integer(4)), rank), parameter_dims});
 }
 
 // Batch, groups, channels of a group, places. `position` is that of the argument N.
@@ -385,6 +394,10 @@ void lower_likelihood_backward(Lowering& l) {
 }
 
 constexpr Rule kRules[] = {
+    {"tile._softmax", "default", lower_softmax},
+    {"tile._softmax_backward", "default", lower_softmax_backward},
+    {"tile._normalize", "default", lower_normalize},
+    {"tile._normalize_backward", "default", lower_normalize_backward},
     {"aten._softmax", "default", lower_softmax},
     {"aten._safe_softmax", "default", lower_safe_softmax},
     {"aten._log_softmax", "default", lower_log_softmax},
@@ -407,6 +420,23 @@ constexpr Rule kRules[] = {
 };
 
 }  // namespace
+
+// A GPU's quick exponential is far more accurate than a 16-bit result. Its error grows only as the exponential
+// shrinks, so a sum of them loses nothing.
+ValueId exponentials(Lowering& l, ValueId x, bool is_summed) {
+  const bool is_quick =
+      !l.on_cpu() && (is_narrow_float(l.result().scalar) || (is_summed && l[x].scalar == Scalar::F32));
+  return l.zip(l[x].scalar, {x}, [=](Tracer&, const Exprs& v) {
+    return is_quick ? apply(Op::FastExp2, {v[0] * std::numbers::log2e}) : apply(Op::Exp, {v[0]});
+  });
+}
+
+SoftmaxParts softmax_parts(Lowering& l, ValueId x, const Dims& dims, bool wants_terms) {
+  const ValueId peak = l.reduce(Op::Max, x, dims);
+  const ValueId shifted = l.zip(l[x].scalar, {x, peak}, minus);
+  const ValueId terms = exponentials(l, shifted, !wants_terms);
+  return {peak, shifted, terms, l.reduce(Op::Add, terms, dims, Nest::Pairing::Exponentials, peak)};
+}
 
 std::span<const Rule> norm_rules() { return kRules; }
 

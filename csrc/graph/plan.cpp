@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "graph/bundles.h"
 #include "graph/placement.h"
 
 namespace tile::graph {
@@ -29,8 +30,10 @@ class Planner {
       if (definition.kind == Kind::View && node(definition.node).effect == Effect::View)
         plan_.views.push_back(node(definition.node).op);
     }
-    for (const Group& group : groups_)
-      plan_.steps.push_back(group.fallback != nullptr ? fallback(*group.fallback) : kernel(group));
+    for (const Bundle& bundle : bundle_groups(lowered_, roots_, homes_, std::move(groups_))) {
+      const Event* event = bundle.groups.front().fallback;
+      plan_.steps.push_back(event != nullptr ? fallback(*event) : kernel(bundle));
+    }
     plan_.graph = std::move(lowered_.graph);
     mark_last_uses();
     return std::move(plan_);
@@ -48,13 +51,14 @@ class Planner {
   }
 
   // "gemm_gelu", "add_mul_tanh".
-  std::string name_of(const std::set<int>& nodes, std::optional<ValueId> product) const {
+  std::string name_of(const std::set<int>& nodes, const ValueIds& products) const {
     std::vector<std::string> names;
-    if (product) names.emplace_back("gemm");
+    if (!products.empty()) names.emplace_back("gemm");
     for (const int index : nodes) {
       const std::string name = short_name(node(index));
-      const bool is_new = std::ranges::count(names, name) == 0 && !(product && lowered_[*product].node == index);
-      if (is_new && names.size() < kMostNamesInKernel) names.push_back(name);
+      const bool multiplies = std::ranges::count(products, index, [&](ValueId id) { return lowered_[id].node; }) != 0;
+      if (std::ranges::count(names, name) == 0 && !multiplies && names.size() < kMostNamesInKernel)
+        names.push_back(name);
     }
     std::string joined;
     for (const std::string& name : names) joined += (joined.empty() ? "" : "_") + name;
@@ -62,40 +66,47 @@ class Planner {
   }
 
   // Calls `written` with each storage that the kernel stores to.
-  KernelCall trace(const Group& group, std::set<int>& nodes, FunctionRef<void(ValueId)> written) const {
-    const ValueId head = group.members.front();
+  KernelCall trace(const Bundle& bundle, std::set<int>& nodes, FunctionRef<void(ValueId)> written) const {
+    const ValueId head = bundle.groups.front().members.front();
     if (lowered_[head].kind == Kind::Attention) {
       nodes = {lowered_[head].node};
       for (const ValueId id : lowered_[head].attention.results) written(home(id));
       return attention_call(lowered_, lowered_[head].attention);
     }
-    Tracer t(lowered_, group.spans, [&](ValueId id) {
-      const bool is_here =
-          std::ranges::count(group.members, id) != 0 || (lowered_[id].kind == Kind::Map && !roots_[id.index]);
-      return is_here ? std::nullopt : std::optional(home(id));
-    });
-    for (const ValueId id : group.stored) {
-      const Definition& definition = lowered_[id];
-      const ValueId storage = home(definition.kind == Kind::Overwrite ? definition.target : id);
-      written(storage);
-      if (definition.kind == Kind::Scatter || definition.kind == Kind::Overwrite) {
-        t.update(id, storage);
-      } else {
-        const Index& points = lowered_.layout(id).count() == points_in(group.spans) ? t.all_points() : t.kept_points();
-        t.store(storage, points, t.compute(id, points));
+    const auto tracer_for = [&](const Group& group) {
+      for (const ValueId id : group.stored)
+        written(home(lowered_[id].kind == Kind::Overwrite ? lowered_[id].target : id));
+      Tracer t = trace_group(lowered_, roots_, homes_, group);
+      nodes.insert(t.nodes().begin(), t.nodes().end());
+      return t;
+    };
+    std::vector<TracedNest> nests;
+    std::vector<TracedProducts> parts;
+    ValueIds products;
+    for (const Group& group : bundle.groups) {
+      Tracer t = tracer_for(group);
+      TracedProducts part = {.products = products_in(lowered_, group)};
+      if (part.products.empty()) {
+        nests.push_back(t.finish());
+        continue;
       }
+      if (group.members.size() > 1) {
+        part.reach = t.reach().value();
+        part.epilogue = t.finish();
+      }
+      std::ranges::copy(part.products, std::back_inserter(products));
+      parts.push_back(std::move(part));
     }
-    nodes = t.nodes();
-    TracedNest traced = t.finish();
-    const auto product = std::ranges::find(group.members, Kind::Product, [&](ValueId id) { return lowered_[id].kind; });
-    if (product == group.members.end()) return nest_call(name_of(nodes, {}), std::move(traced));
-    return product_call(name_of(nodes, *product), lowered_, *product, std::move(traced));
+    if (parts.empty()) return nest_call(name_of(nodes, {}), std::move(nests));
+    std::optional<TracedNest> prologue;
+    if (bundle.prologue) prologue = tracer_for(*bundle.prologue).finish();
+    return product_call(name_of(nodes, products), lowered_, std::move(parts), std::move(prologue));
   }
 
-  Step kernel(const Group& group) {
+  Step kernel(const Bundle& bundle) {
     Step step;
     std::set<int> nodes;
-    KernelCall call = trace(group, nodes, [&](ValueId storage) {
+    KernelCall call = trace(bundle, nodes, [&](ValueId storage) {
       const bool is_new = lowered_[storage].kind != Kind::Given && allocated_.insert(storage.index).second;
       add_once(is_new ? step.results : step.written, storage);
     });

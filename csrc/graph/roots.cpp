@@ -23,11 +23,17 @@ Root trace(const Lowered& lowered, ValueId id, const std::function<bool(ValueId)
   if (definition.kind == Kind::Product) {
     for (const ValueId operand : {definition.product.a, definition.product.b}) read_whole(operand);
     if (definition.product.bias) read_whole(*definition.product.bias);
+    if (definition.product.picks) read_whole(*definition.product.picks);
     return root;
   }
   if (definition.kind == Kind::Attention) {
     for (const auto& [role, operand] : definition.attention.operands) {
       if (std::ranges::count(definition.attention.results, operand) == 0) read_whole(operand);
+    }
+    for (const std::shared_ptr<const TracedNest>& hook : definition.attention.hooks) {
+      if (hook == nullptr) continue;
+      for (const Address& address : hook->addresses) read_whole(address.storage);
+      for (const ValueId number : values_in(hook->parameters)) read_whole(number);
     }
     return root;
   }

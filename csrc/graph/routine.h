@@ -57,11 +57,47 @@ struct KernelCall {
   std::vector<Address> addresses;
   ValueIds numbers;
   bool needs_alignment = false;  // of every storage, to 16 bytes
+
+  // These append to the addresses, numbers and signature.
+  void add(const Strided& tensor);
+  void add(const TracedNest& traced);
 };
 
-KernelCall nest_call(const std::string& name, TracedNest traced);
-// The epilogue's axes have the parts 0, 1 and 2 for the product's batch, rows and columns.
-KernelCall product_call(const std::string& name, const Lowered& lowered, ValueId product, TracedNest epilogue);
+// Goes through a situation in the order in which things were added to the call.
+class SituationReader {
+ public:
+  SituationReader(const Graph& graph, const Situation& situation) : graph_(graph), situation_(situation) {}
+
+  int64_t value(const Size& size) const { return graph_.evaluate(size.expr(), situation_.symbols); }
+  // Zero along a dimension of size 1.
+  Shape strides(const Strided& tensor) const;
+  int64_t next_alignment() { return situation_.alignments[addresses_++]; }
+  // Also appends the values of its parameters to `scalars`.
+  NestProblem next_nest(const TracedNest& traced, Shape& scalars);
+
+ private:
+  const Graph& graph_;
+  const Situation& situation_;
+  size_t addresses_ = 0;
+  size_t numbers_ = 0;
+};
+
+BoundRoutine with_tensors_in_order(std::unique_ptr<Launch> launch, size_t count);
+
+// Several must all be pointwise, and run side by side.
+KernelCall nest_call(const std::string& name, std::vector<TracedNest> nests);
+
+// One part of a GemmFusion.
+struct TracedProducts {
+  ValueIds products;
+  // Its axes have the parts 0, 1 and 2 for the batch, rows and columns. Without it, the product is stored as it is.
+  std::optional<TracedNest> epilogue;
+  int reach = 1;
+};
+
+// The prologue stores the first operand.
+KernelCall product_call(const std::string& name, const Lowered& lowered, std::vector<TracedProducts> parts,
+                        std::optional<TracedNest> prologue);
 KernelCall attention_call(const Lowered& lowered, const Attention& attention);
 
 }  // namespace tile::graph

@@ -176,9 +176,54 @@ Expr Tracer::read(ValueId id, const Indices& at) {
   return element(id, offset_of(tensor, own), &own);
 }
 
-Expr Tracer::compute(ValueId id, const Index& points) { return evaluate(id, points, nullptr); }
+Expr Tracer::compute(ValueId id, const Index& points) {
+  const Expr hosted = given(id, points);
+  return hosted.defined() ? hosted : evaluate(id, points, nullptr);
+}
+
+void Tracer::give(ValueId storage, const Index& own, bool has_neighbours) {
+  givens_.push_back({storage, own, has_neighbours});
+}
+
+Expr Tracer::given(ValueId id, const Index& offset) {
+  const auto found = std::ranges::find(givens_, id, &Given::storage);
+  if (found == givens_.end()) return {};
+  const Index place = atoms_.current(offset);
+  Index own = atoms_.current(found->own);
+  if (place != own && !found->has_neighbours) return {};
+  for (const Known& known : known_[id.index]) {
+    if (atoms_.current(known.offset) == place) return known.value;
+  }
+  Nest::Term term = {.kind = Kind::Given, .given = static_cast<int>(found - givens_.begin())};
+  if (place != own) {
+    Index other = place;
+    std::erase_if(other.terms, [&](const Index::Term& each) { return std::erase(own.terms, each) != 0; });
+    const Expr there = value(other);
+    term.indices = {there - value(own)};
+  }
+  nodes_.insert(lowered_[id].node);
+  return known_[id.index]
+      .emplace_back(Known{place, true, add(std::move(term), data_variable("", layout(id).scalar))})
+      .value;
+}
+
+std::optional<int> Tracer::reach() {
+  constexpr int kLongestReach = 128;
+  for (int length = 1; length <= kLongestReach; length *= 2) {
+    const auto stays_near = [&](const Given& each) {
+      return std::ranges::all_of(known_[each.storage.index], [&](const Known& known) {
+        const auto own = atoms_.divide(each.own, length);
+        const auto other = atoms_.divide(known.offset, length);
+        return own && other && atoms_.current(own->first) == atoms_.current(other->first);
+      });
+    };
+    if (std::ranges::all_of(givens_, stays_near)) return length;
+  }
+  return std::nullopt;
+}
 
 Expr Tracer::element(ValueId id, const Index& offset, const Indices* at) {
+  if (Expr hosted = given(id, offset); hosted.defined()) return hosted;
   const std::optional<ValueId> storage = locate_(id);
   if (!storage) return evaluate(id, offset, at);
   const Index place = atoms_.current(offset);
@@ -213,8 +258,6 @@ Expr Tracer::evaluate(ValueId id, const Index& offset, const Indices* at) {
       for (size_t i = 0; i < order.size(); ++i) own[order[i]] = found[i];
     }
     result = let(convert(tensor.scalar, definition.formula(*this, at != nullptr ? *at : own)));
-  } else if (definition.kind == Definition::Kind::Product) {
-    result = add({.kind = Kind::Given}, data_variable("", tensor.scalar));
   } else {
     result = reduce(id);
   }
@@ -313,13 +356,15 @@ std::set<int> Tracer::parts_used(const Expr& value) const {
   return parts;
 }
 
-Exprs Tracer::conjuncts(const Expr& condition) const {
-  const int term = term_of(condition);
-  if (term >= 0 && terms_[term].term.kind == Kind::Compute) return conjuncts(terms_[term].term.value);
-  if (condition->op != Op::And) return {condition};
-  Exprs all = conjuncts(condition->args[0]);
-  for (const Expr& each : conjuncts(condition->args[1])) all.push_back(each);
-  return all;
+Expr Tracer::spelled_out(const Expr& value) const {
+  Exprs names;
+  Exprs meanings;
+  for (const Term& each : terms_) {
+    if (each.term.kind != Kind::Compute || each.index) continue;
+    meanings.push_back(substitute(each.term.value, names, meanings));
+    names.push_back(each.term.variable);
+  }
+  return substitute(value, names, meanings);
 }
 
 std::optional<Tracer::Walk> Tracer::as_walk(const Expr& value) const {

@@ -69,6 +69,12 @@ class Tracer {
   Expr compute(ValueId id, const Index& points);
   void store(ValueId storage, const Index& offset, const Expr& value, const Expr& mask = true,
              std::optional<Op> combine = std::nullopt);
+  // The hosting kernel has the element of `storage` at `own`, and perhaps those near it. Givens are numbered from 0.
+  void give(ValueId storage, const Index& own, bool has_neighbours);
+  // The shortest aligned run, of a power of two, that holds each point's own given elements and the others it reads.
+  std::optional<int> reach();
+  // Hands a value to the hosting kernel.
+  void result(const Expr& value) { add({.kind = Nest::Kind::Result, .value = value}, {}); }
   // Makes the updates of a scatter or an overwrite.
   void update(ValueId id, ValueId storage);
 
@@ -85,8 +91,8 @@ class Tracer {
   bool has_checks() const;
   // The parts of the spans that a value varies along.
   std::set<int> parts_used(const Expr& value) const;
-  // Conditions that all hold exactly where this one does.
-  Exprs conjuncts(const Expr& condition) const;
+  // The same value without the names that `let` gave.
+  Expr spelled_out(const Expr& value) const;
 
   struct Walk {
     Address start;
@@ -112,6 +118,14 @@ class Tracer {
     Expr value;
   };
 
+  struct Given {
+    ValueId storage;
+    Index own;
+    bool has_neighbours = false;
+  };
+
+  // Absent unless the hosting kernel has it.
+  Expr given(ValueId id, const Index& offset);
   Expr element(ValueId id, const Index& offset, const Indices* at);
   Expr evaluate(ValueId id, const Index& offset, const Indices* at);
   Expr reduce(ValueId id);
@@ -128,6 +142,7 @@ class Tracer {
   Index all_points_;
   Index kept_points_;
   Expr mask_ = true;
+  std::vector<Given> givens_;
   std::vector<Term> terms_;
   std::map<const ExprNode*, int> term_by_variable_;
   std::map<int, std::vector<Known>> known_;  // by value

@@ -12,7 +12,8 @@ bool has_aligned_rows(const AttentionOperand& operand, int64_t width) {
          head % vector == 0 && batch % vector == 0;
 }
 
-AttentionProgram build_attention(const AttentionProblem& problem, const Target& target) {
+AttentionProgram build_attention(const AttentionProblem& problem, const Target& target,
+                                 const std::function<void(AttentionHooks&)>& extend) {
   using enum AttentionProblem::Role;
   AttentionProgram result;
   AttentionBuilder attention(problem, target, result);
@@ -33,6 +34,7 @@ AttentionProgram build_attention(const AttentionProblem& problem, const Target& 
   };
   hooks.is_ragged = attention.is_packed();
   add_score_hooks(attention, hooks);
+  if (extend) extend(hooks);
   if (attention.is_packed()) {
     result.program.kernels.push_back(attention.is_backward()
                                          ? check_packing(attention, {gradients.q}, {gradients.k, gradients.v})

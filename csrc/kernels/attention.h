@@ -96,6 +96,8 @@ struct AttentionProgram {
   std::vector<Tensor> tensors;   // follows Program::tensors
 };
 
-AttentionProgram build_attention(const AttentionProblem& problem, const Target& target);
+// `extend` may add hooks that the problem leaves empty. The caller adds the scalars and tensors that those use.
+AttentionProgram build_attention(const AttentionProblem& problem, const Target& target,
+                                 const std::function<void(AttentionHooks&)>& extend = nullptr);
 
 }  // namespace tile

@@ -1,53 +1,46 @@
-#include "kernels/gemm.h"
+#include <algorithm>
 
+#include "kernels/gemm_fusion.h"
 #include "kernels/gemm_operands.h"
 #include "kernels/gemm_schedule.h"
 
 namespace tile {
 namespace {
 
-// Where other work is fused into the product.
-struct GemmHooks {
-  // Fill a tile in shared memory, from its batch and first row and column in the operand.
-  using LoadTile = FunctionRef<void(Builder&, const Exprs& origin, const Buffer& tile)>;
+// Tiles start on a multiple of this.
+constexpr int64_t kOriginUnit = 8;
 
-  LoadTile load_a;
-  LoadTile load_b;
-  // Disposes of one finished sum, given its batch, row and column.
-  FunctionRef<void(Builder&, const Exprs& at, const Expr& sum)> store;
+// The kernel multiplies a left tile by a right one. Those are of a and b, or of their transposes in the other order.
+struct Sides {
+  bool swapped = false;
+
+  // From what goes with the product's rows and with its columns, or back.
+  template <class Item>
+  std::vector<Item> operator()(Item first, Item second) const {
+    return swapped ? std::vector<Item>{second, first} : std::vector<Item>{first, second};
+  }
 };
 
-Kernel gemm_kernel(Scalar operand, Scalar accumulator, const GemmConfig& config, const GemmSchedule& schedule,
-                   const GemmHooks& hooks) {
-  const Buffer a = shared_buffer("a_tile", operand, {config.tile_m, config.tile_k});
-  const Buffer b = shared_buffer("b_tile", operand, {config.tile_k, config.tile_n});
-  const Buffer sums = fragment_buffer("sums", accumulator, {config.tile_m, config.tile_n});
-  Builder k;
-  schedule.for_each_work(k, [&](const GemmWork& work) {
-    k.pipelined(work.first_step, work.end_step, config.stages, [&](const Expr& step) {
-      hooks.load_a(k, {work.batch, work.row, step * config.tile_k}, a);
-      hooks.load_b(k, {work.batch, step * config.tile_k, work.column}, b);
-      k.gemm(a, b, sums, {.accumulate = step > work.first_step});
-    });
-    schedule.complete(k, work, sums, [&] {
-      k.parallel({config.tile_m, config.tile_n}, [&](const Exprs& at) {
-        hooks.store(k, {work.batch, work.row + at[0], work.column + at[1]}, load(sums, at));
-      });
-    });
-  });
-  return {.name = format("gemm_{}_{}x{}x{}", name_of(operand), config.tile_m, config.tile_n, config.tile_k),
-          .grid = {schedule.blocks(), 1, 1},
-          .threads = config.threads,
-          .cluster = schedule.cluster_size(),
-          .blocks_per_unit = config.blocks_per_unit,
-          .body = k.finish()};
-}
+struct Factor {
+  Buffer b;
+  Buffer c;
+  Buffer bias;
+  Activation activation = Activation::None;
+};
 
-auto tiles_of(const Buffer& matrices) {
-  return [matrices](Builder& k, const Exprs& origin, const Buffer& tile) {
-    k.copy({matrices, {batch_in(matrices, origin[0]), origin[1], origin[2]}, tile->constant_shape()}, tile);
-  };
-}
+struct Part {
+  const GemmPart* given = nullptr;
+  std::vector<Factor> factors;
+  Expr first_column = 0;  // among those of all parts
+  Expr end_tile;          // likewise, in tiles of a cluster
+};
+
+// Where a product lies in a tile of b and of the sums. A pair's are the halves of one tile.
+struct Share {
+  Buffer b_tile;
+  Buffer sums;
+  int64_t first_column = 0;
+};
 
 Expr broadcast_load(const Buffer& buffer, Exprs at) {
   at[0] = batch_in(buffer, at[0]);
@@ -57,35 +50,230 @@ Expr broadcast_load(const Buffer& buffer, Exprs at) {
   return load(buffer, at);
 }
 
+// Gives up stages for the panel, and for sums that threads have to exchange.
+void make_room(GemmConfig& config, const GemmFusion& fusion, const Target& target) {
+  constexpr int64_t kForBarriersAndRowSums = 2048;
+  const GemmPart& first = fusion.parts.front();
+  const bool exchanges = std::ranges::any_of(fusion.parts, [](const GemmPart& part) { return part.reach > 1; }) ||
+                         (first.products.size() > 1 && config.swapped);
+  if (target.is_sequential() || (!exchanges && !fusion.a_panel)) return;
+  const int element = byte_size(first.products[0].a.scalar);
+  const int64_t rows = config.swapped ? config.tile_n : config.tile_m;
+  const int64_t stage = int64_t{config.tile_m + config.tile_n} * config.tile_k * element;
+  const int64_t a_tile = fusion.a_panel ? rows * config.tile_k * element : 0;
+  const int64_t others = kForBarriersAndRowSums + (fusion.a_panel ? fusion.a_panel->bytes() + a_tile : 0) +
+                         (exchanges ? int64_t{config.tile_m} * config.tile_n * std::max(element, 4) : 0);
+  const bool is_lean = target.dependent_launch && stage * config.stages <= target.shared_budget(2);
+  const int64_t room = target.shared_budget(is_lean ? 2 : 1) - others;
+  config.stages = static_cast<int>(std::clamp<int64_t>(room / (stage - a_tile), 1, config.stages));
+}
+
+class GemmWriter {
+ public:
+  GemmWriter(const GemmFusion& fusion, const GemmConfig& config, const Target& target, GemmProgram& result)
+      : fusion_(fusion),
+        config_(config),
+        target_(target),
+        program_(result.program),
+        arguments_(result.program, result.scalars),
+        first_(fusion.parts.front().products.front()),
+        sides_{config.swapped},
+        accumulator_(first_.a.scalar == Scalar::F64 ? Scalar::F64 : Scalar::F32),
+        rows_(sides_(config.tile_m, config.tile_n)[0]),
+        columns_(sides_(config.tile_m, config.tile_n)[1] / std::ssize(fusion.parts.front().products)) {}
+
+  void write() {
+    const GemmProblem whole = declare_operands();
+    allocate_tiles();
+    GemmConfig spacing = config_;
+    (config_.swapped ? spacing.tile_m : spacing.tile_n) = static_cast<int>(columns_);
+    const GemmTiling tiling(config_.swapped ? transposed(whole) : whole, spacing, target_);
+    const GemmSchedule schedule(program_, arguments_, tiling, spacing, shares_.front().sums);
+
+    if (fusion_.a_panel) fusion_.fill_panel(k_);
+    schedule.for_each_work(k_, [&](const GemmWork& work) {
+      in_own_part(work, 0, [&](const Part& part, const Exprs& origin) { multiply(work, part, origin); });
+      schedule.complete(k_, work, shares_.front().sums, [&] {
+        in_own_part(work, 0, [&](const Part& part, const Exprs& origin) { finish(part, origin); });
+      });
+    });
+    program_.kernels.push_back(
+        {.name = format("gemm_{}_{}x{}x{}", name_of(first_.a.scalar), config_.tile_m, config_.tile_n, config_.tile_k),
+         .grid = {schedule.blocks(), 1, 1},
+         .threads = config_.threads,
+         .cluster = schedule.cluster_size(),
+         .blocks_per_unit = config_.blocks_per_unit,
+         .body = k_.finish()});
+  }
+
+ private:
+  // Returns the problem in which the parts lie side by side, each from the start of a cluster's tile.
+  GemmProblem declare_operands() {
+    OperandBuilder operands(program_, arguments_, first_.batch, target_);
+    OperandBuilder weights(program_, arguments_, fusion_.pick_b ? fusion_.b_matrices : first_.batch, target_);
+    const auto input = [&](OperandBuilder& builder, const char* name, const Matrices& matrices, const Shape& sizes) {
+      const Buffer tensor = program_.tensors.emplace_back(builder.tensor(name, matrices, sizes[0], sizes[1]));
+      return builder.readable(tensor, matrices, sizes[0], sizes[1]);
+    };
+    const int64_t span = columns_ * sides_(config_.cluster_m, config_.cluster_n)[1];
+    GemmProblem whole = first_;
+    whole.n = 0;
+    for (const GemmPart& given : fusion_.parts) {
+      Part& part = parts_.emplace_back(Part{&given});
+      for (const GemmProblem& product : given.products) {
+        const GemmProblem p = config_.swapped ? transposed(product) : product;
+        const Shape a_sizes = sides_(product.m, product.k);
+        if (program_.tensors.empty() && fusion_.a_panel) {
+          program_.tensors.push_back(dense_global_buffer("a", product.a.scalar, {1}));
+        } else if (program_.tensors.empty()) {
+          a_ = input(operands, "a", config_.swapped ? p.b : p.a, a_sizes);
+        }
+        Factor& factor = part.factors.emplace_back(Factor{.activation = product.activation});
+        factor.b = input(weights, "b", config_.swapped ? p.a : p.b, sides_(product.k, product.n));
+        if (!given.epilogue) factor.c = program_.tensors.emplace_back(operands.tensor("c", p.c, p.m, p.n, true));
+        if (p.bias) factor.bias = program_.tensors.emplace_back(operands.bias(*p.bias, p.m, p.n));
+      }
+      if (whole.n != 0) part.first_column = arguments_.size("first_column", whole.n, 0, kOriginUnit);
+      whole.n += fusion_.parts.size() == 1 ? given.products[0].n : round_up(given.products[0].n, span);
+      if (&given != &fusion_.parts.back()) part.end_tile = arguments_.size("end_tile", whole.n / span);
+    }
+    return whole;
+  }
+
+  void allocate_tiles() {
+    const int64_t count = std::ssize(parts_.front().factors);
+    // The host's micro-kernel reads a tile where it lies in memory, which it could not do with halves.
+    const int64_t together = target_.is_sequential() ? 1 : count;
+    a_tile_ = shared_buffer("a_tile", first_.a.scalar, sides_(rows_, int64_t{config_.tile_k}));
+    for (int64_t product = 0; product < count; ++product) {
+      if (product % together != 0) {
+        shares_.push_back({shares_.back().b_tile, shares_.back().sums, product * columns_});
+        continue;
+      }
+      shares_.push_back({shared_buffer("b_tile", first_.a.scalar, sides_(int64_t{config_.tile_k}, columns_ * together)),
+                         fragment_buffer("sums", accumulator_, sides_(rows_, columns_ * together))});
+    }
+  }
+
+  // Calls `body` with the tile's part, and its batch, row and column in that.
+  void in_own_part(const GemmWork& work, size_t from, FunctionRef<void(const Part&, const Exprs&)> body) {
+    const Part& part = parts_[from];
+    const auto run = [&] {
+      Exprs origin = sides_(work.row, work.column);
+      if (from != 0) {
+        origin[1] =
+            k_.let("own_column", origin[1] - part.first_column, Bounds{0, Arguments::kLargestSize, kOriginUnit});
+      }
+      body(part, {work.batch, origin[0], origin[1]});
+    };
+    if (from + 1 == parts_.size()) return run();
+    k_.when(sides_(work.cluster_row, work.cluster_column)[1] < part.end_tile, run,
+            [&] { in_own_part(work, from + 1, body); });
+  }
+
+  Region box(const Buffer& matrices, const Expr& batch, const Exprs& origin, const Shape& extents) const {
+    return {matrices, {batch_in(matrices, batch), origin[0], origin[1]}, extents};
+  }
+
+  void load_a(const Exprs& origin, const Expr& depth) {
+    const Shape extents = a_tile_->constant_shape();
+    if (!fusion_.a_panel) return k_.copy(box(a_, origin[0], sides_(origin[1], depth), extents), a_tile_);
+    k_.parallel(extents, [&](const Exprs& at) {
+      // A panel has few rows, so there is one row of tiles unless they are lower still.
+      const Expr row = (first_.m > rows_ ? origin[1] : Expr(0)) + sides_(at[0], at[1])[0];
+      const Expr column = depth + sides_(at[0], at[1])[1];
+      const Expr inside = row < first_.m && column < first_.k;
+      k_.store(a_tile_, at,
+               load(fusion_.a_panel, {row * first_.a.row_stride + column * first_.a.column_stride}, inside));
+    });
+  }
+
+  void multiply(const GemmWork& work, const Part& part, const Exprs& origin) {
+    const Expr matrix =
+        fusion_.pick_b ? k_.let("matrix", fusion_.pick_b(origin[0]), Bounds{0, Arguments::kLargestSize}) : origin[0];
+    const Shape extents = sides_(int64_t{config_.tile_k}, columns_);
+    k_.pipelined(work.first_step, work.end_step, config_.stages, [&](const Expr& step) {
+      const Expr depth = step * config_.tile_k;
+      if (!config_.swapped) load_a(origin, depth);
+      for (size_t i = 0; i < shares_.size(); ++i) {
+        k_.copy(box(part.factors[i].b, matrix, sides_(depth, origin[2]), extents),
+                {shares_[i].b_tile, sides_(Expr(0), Expr(shares_[i].first_column)), extents});
+      }
+      if (config_.swapped) load_a(origin, depth);
+      for (const Share& share : shares_) {
+        if (share.first_column != 0) continue;
+        const std::vector<Buffer> tiles = sides_(a_tile_, share.b_tile);
+        k_.gemm(tiles[0], tiles[1], share.sums, {.accumulate = step > work.first_step});
+      }
+    });
+  }
+
+  void finish(const Part& part, const Exprs& origin) {
+    k_.parallel(sides_(rows_, columns_), [&](const Exprs& at) {
+      const Exprs own = sides_(at[0], at[1]);
+      const auto place = [&](const Expr& column) {
+        const Exprs both = sides_(origin[1] + own[0], origin[2] + column);
+        return Exprs{origin[0], both[0], both[1]};
+      };
+      const auto result = [&](int product, const Expr& shift) {
+        const Factor& factor = part.factors[product];
+        // A shift that the epilogue masks out may point anywhere.
+        const Expr column =
+            is_constant(shift, 0) ? own[1] : minimum(maximum(own[1] + cast(Scalar::I32, shift), 0), columns_ - 1);
+        Expr sum = load(shares_[product].sums, sides_(own[0], column + shares_[product].first_column));
+        if (factor.bias) sum = k_.let("biased", sum + cast(accumulator_, broadcast_load(factor.bias, place(column))));
+        return activate(factor.activation, sum);
+      };
+      if (!part.given->epilogue) return k_.store(part.factors[0].c, place(own[1]), result(0, 0));
+      part.given->epilogue(k_, {origin[0], origin[1] + own[0], origin[2] + own[1]}, result);
+    });
+  }
+
+  const GemmFusion& fusion_;
+  const GemmConfig& config_;
+  const Target& target_;
+  Program& program_;
+  Arguments arguments_;
+  const GemmProblem& first_;
+  Sides sides_;
+  Scalar accumulator_;
+  // Of each product in a tile.
+  int64_t rows_;
+  int64_t columns_;
+
+  Builder k_;
+  Buffer a_;
+  Buffer a_tile_;
+  std::vector<Part> parts_;
+  std::vector<Share> shares_;  // by product of a part
+};
+
 }  // namespace
 
-GemmProgram build_gemm(const GemmProblem& problem, const GemmConfig& config, const Target& target,
-                       std::optional<GemmEpilogue> epilogue) {
-  const GemmProblem p = config.swapped ? transposed(problem) : problem;
-  const Scalar accumulator = p.a.scalar == Scalar::F64 ? Scalar::F64 : Scalar::F32;
+GemmProblem joint_problem(const GemmFusion& fusion, const Target& target) {
+  GemmProblem joint = fusion.parts.front().products.front();
+  joint.n = 0;
+  for (const GemmPart& part : fusion.parts) {
+    joint.n += part.products.front().n * std::ssize(part.products);
+    joint.width_unit = std::max(joint.width_unit, part.reach);
+  }
+  if (fusion.parts.front().products.size() > 1) {
+    // The copy engine fills each half with whole slabs, or with eight rows for each of two blocks.
+    const bool has_slabs = target.bulk_copy && byte_size(joint.b.scalar) == 2 && !is_column_major(joint.b);
+    joint.width_unit = has_slabs ? 128 : 32;
+  }
+  return joint;
+}
+
+GemmProgram build_gemm(const GemmFusion& fusion, GemmConfig config, const Target& target) {
+  make_room(config, fusion, target);
   GemmProgram result;
-  Program& program = result.program;
-  Arguments arguments(program, result.scalars);
-  OperandBuilder operands(program, arguments, p.batch, target);
-
-  const Buffer a = operands.tensor(config.swapped ? "b" : "a", p.a, p.m, p.k);
-  const Buffer b = operands.tensor(config.swapped ? "a" : "b", p.b, p.k, p.n);
-  const Buffer c = operands.tensor("c", p.c, p.m, p.n, true);
-  const Buffer bias = p.bias ? operands.bias(*p.bias, p.m, p.n) : nullptr;
-  program.tensors = {config.swapped ? b : a, config.swapped ? a : b, c};
-  if (bias) program.tensors.push_back(bias);
-
-  const auto load_a = tiles_of(operands.readable(a, p.a, p.m, p.k));
-  const auto load_b = tiles_of(operands.readable(b, p.b, p.k, p.n));
-  const auto store = [&](Builder& k, const Exprs& at, const Expr& sum) {
-    const Expr biased = bias ? k.let("biased", sum + cast(accumulator, broadcast_load(bias, at))) : sum;
-    const Expr finished = activate(p.activation, biased);
-    if (epilogue) return (*epilogue)(k, config.swapped ? Exprs{at[0], at[2], at[1]} : at, finished);
-    k.store(c, at, finished);
-  };
-  const GemmSchedule schedule(program, arguments, GemmTiling(p, config, target), config, accumulator);
-  program.kernels.push_back(gemm_kernel(p.a.scalar, accumulator, config, schedule, {load_a, load_b, store}));
+  GemmWriter(fusion, config, target, result).write();
   return result;
+}
+
+GemmProgram build_gemm(const GemmProblem& problem, const GemmConfig& config, const Target& target) {
+  return build_gemm(GemmFusion{.parts = {{.products = {problem}}}}, config, target);
 }
 
 }  // namespace tile

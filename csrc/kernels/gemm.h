@@ -34,6 +34,7 @@ struct GemmProblem {
   Matrices c;                    // m x n
   std::optional<Matrices> bias;  // m x n
   Activation activation = Activation::None;
+  int width_unit = 1;  // what a tile's extent along n must be a multiple of: a power of two up to 128
 
   bool operator==(const GemmProblem&) const = default;
 };
@@ -70,11 +71,6 @@ struct GemmProgram {
   std::vector<int64_t> scalars;  // this problem's values for them
 };
 
-// Disposes of one element of the result before it is rounded, given its batch, row and column. Those may overhang.
-using GemmEpilogue = FunctionRef<void(Builder&, const Exprs& at, const Expr& result)>;
-
-// With an epilogue, c is never written. The caller adds the scalars and tensors that it uses to the program.
-GemmProgram build_gemm(const GemmProblem& problem, const GemmConfig& config, const Target& target,
-                       std::optional<GemmEpilogue> epilogue = std::nullopt);
+GemmProgram build_gemm(const GemmProblem& problem, const GemmConfig& config, const Target& target);
 
 }  // namespace tile

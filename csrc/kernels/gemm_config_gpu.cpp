@@ -114,7 +114,9 @@ std::vector<GemmConfig> catalogue(const GemmProblem& problem, const Target& targ
   std::span<const Tile> tiles = bytes == 4 ? kFloatTiles : kDoubleTiles;
   if (bytes == 2) tiles = by_warpgroups ? std::span<const Tile>(kWarpgroupTiles) : kWaveTiles;
   std::vector<GemmConfig> configs;
-  for (const Tile& tile : tiles) {
+  for (Tile tile : tiles) {
+    if ((tile.traits & kSwapped) != 0) tile.m = std::max(tile.m, problem.width_unit);
+    if ((tile.traits & kSwapped) == 0 && tile.n % problem.width_unit != 0) continue;
     const GemmConfig config = configured(tile, bytes, by_warpgroups, target);
     // Where tile_n is the contiguous side, it must make rows wide enough to swizzle and to copy quickly.
     const bool n_major = config.swapped ? is_column_major(problem.a) : !is_column_major(problem.b);

@@ -66,11 +66,12 @@ int depth_for(int height, int width, const GemmProblem& problem) {
 
 GemmConfig choose_host_gemm_config(const GemmProblem& problem, const Target& target) {
   // Lanes lie along n, and too few columns would leave most of them idle.
-  const bool swapped = problem.n < std::min(problem.m, serial::lanes_of(problem.a.scalar, target));
+  const bool swapped =
+      problem.width_unit == 1 && problem.n < std::min(problem.m, serial::lanes_of(problem.a.scalar, target));
   const GemmProblem p = swapped ? transposed(problem) : problem;
   const int height = cheapest(kHeights, kHeights.back(),
                               [&](int rows) { return cost(p, p.m, rows, width_for(rows, p, target), target); });
-  const int width = width_for(height, p, target);
+  const int width = std::max(width_for(height, p, target), problem.width_unit);
   return {.tile_m = height,
           .tile_n = width,
           .tile_k = depth_for(height, width, p),

@@ -50,7 +50,7 @@ GemmTiling::GemmTiling(const GemmProblem& problem, const GemmConfig& config, con
 }
 
 GemmSchedule::GemmSchedule(Program& program, Arguments& arguments, const GemmTiling& tiling, const GemmConfig& config,
-                           Scalar sums)
+                           const Buffer& sums)
     : config_(config) {
   const int64_t height = tiling.band_height;
   tiles_ = arguments.size("tiles", tiling.tiles);
@@ -75,9 +75,12 @@ GemmSchedule::GemmSchedule(Program& program, Arguments& arguments, const GemmTil
   share_rest_ = arguments.size("share_rest", tiling.shared_tiles * tiling.steps % sharers, 0);
   // Constant, so that no access to the workspaces needs a guard.
   resident_ = tiling.resident;
-  const int64_t slots = (resident_ + partial_sums_read_together(config)) * cluster_size();
-  partial_sums_ = program.workspaces.emplace_back(dense_global_buffer(
-      "partial_sums", sums, {slots, ceil_div(config.tile_n, kSlotWidth), config.tile_m, kSlotWidth}));
+  const Shape shape = sums->constant_shape();
+  together_ = partial_sums_read_together(
+      {.tile_m = static_cast<int>(shape[0]), .tile_n = static_cast<int>(shape[1]), .threads = config.threads});
+  const int64_t slots = (resident_ + together_) * cluster_size();
+  partial_sums_ = program.workspaces.emplace_back(
+      dense_global_buffer("partial_sums", sums->scalar, {slots, ceil_div(shape[1], kSlotWidth), shape[0], kSlotWidth}));
   flags_ = program.workspaces.emplace_back(dense_global_buffer("flags", Scalar::I64, {slots}));
   nonce_ = program.nonce = data_variable("nonce", Scalar::I64);
 }
@@ -101,7 +104,9 @@ GemmWork GemmSchedule::place(Builder& b, const Expr& tile, const Expr& first_ste
           origin("row", (row * config_.cluster_m + rank % config_.cluster_m) * config_.tile_m, last_row_),
           origin("column", (column * config_.cluster_n + rank / config_.cluster_m) * config_.tile_n, last_column_),
           first_step,
-          end_step};
+          end_step,
+          row,
+          column};
 }
 
 void GemmSchedule::for_each_work(Builder& b, FunctionRef<void(const GemmWork&)> body) const {
@@ -157,12 +162,11 @@ void GemmSchedule::collect(Builder& b, const GemmWork& work, const Buffer& sums)
   b.loop(first + thread_index(config_.threads), own_cluster(), config_.threads,
          [&](const Expr& other) { b.instruction(Opcode::AwaitSignal, {flag(other), nonce_}); });
   b.instruction(Opcode::Barrier, {0, config_.threads});
-  const int together = partial_sums_read_together(config_);
-  b.loop(first, own_cluster(), together, [&](const Expr& next) {
+  b.loop(first, own_cluster(), together_, [&](const Expr& next) {
     const Expr other = as_sharer(b, next);
     b.parallel(sums->constant_shape(), [&](const Exprs& at) {
       Expr total = load(sums, at);
-      for (int i = 0; i < together; ++i) {
+      for (int i = 0; i < together_; ++i) {
         total = total + load(partial_sums_, slot(other + i, at), i == 0 ? Expr(true) : other + i < own_cluster());
       }
       b.store(sums, at, total);

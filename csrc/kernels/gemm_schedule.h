@@ -42,11 +42,16 @@ struct GemmWork {
   Expr column;
   Expr first_step;
   Expr end_step;
+  // In tiles of a cluster, so the same for all its blocks.
+  Expr cluster_row;
+  Expr cluster_column;
 };
 
 class GemmSchedule {
  public:
-  GemmSchedule(Program& program, Arguments& arguments, const GemmTiling& tiling, const GemmConfig& config, Scalar sums);
+  // `config` says how far apart tiles are. `sums` is twice as large if it holds two products.
+  GemmSchedule(Program& program, Arguments& arguments, const GemmTiling& tiling, const GemmConfig& config,
+               const Buffer& sums);
 
   Expr blocks() const { return clusters_ * cluster_size(); }
   int cluster_size() const { return config_.cluster_m * config_.cluster_n; }
@@ -79,7 +84,8 @@ class GemmSchedule {
 
   // Only with sharing.
   int64_t resident_ = 0;
-  Divisor round_;  // the clusters again
+  int together_ = 1;  // partial sums that are read at once
+  Divisor round_;     // the clusters again
   Divisor sharers_;
   Expr shared_tiles_;
   Expr share_;       // steps each, rounded down

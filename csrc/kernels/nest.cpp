@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numbers>
 
 #include "ir/compose.h"
 #include "kernels/nest_body.h"
@@ -231,6 +232,14 @@ class NestKernels {
     Buffer counts;  // for deviations
   };
 
+  // As accurate as those that the term sums.
+  Expr exponential(int term, const Expr& x) const {
+    const int operand = facts_.term_of(nest_.terms[term].value);
+    const bool is_quick =
+        operand >= 0 && nest_.terms[operand].kind == Kind::Compute && nest_.terms[operand].value->op == Op::FastExp2;
+    return is_quick ? apply(Op::FastExp2, {x * std::numbers::log2e}) : apply(Op::Exp, {x});
+  }
+
   void accumulate(int term, std::map<int, Lanes>& lanes, Point& point, const Exprs& at, const Expr& counts) {
     const Nest::Term& reduction = nest_.terms[term];
     const Scalar scalar = scalar_of(term);
@@ -246,7 +255,7 @@ class NestKernels {
     const Expr one = constant(scalar, 1);
     if (reduction.pairing == Pairing::Exponentials) {
       const Expr ratio =
-          k_.let("ratio", select(equal(x, before), one, apply(Op::Exp, {-apply(Op::Abs, {x - before})})));
+          k_.let("ratio", select(equal(x, before), one, exponential(term, -apply(Op::Abs, {x - before}))));
       k_.store(values, at, select(counts, select(x > before, sum * ratio + one, sum + ratio), sum));
       return;
     }
@@ -265,7 +274,7 @@ class NestKernels {
       const Expr whole = load(lines_.at(reduction.partner), {at[1 - reduced_dim()]});
       const Expr sum = load(own.values, at);
       if (reduction.pairing == Pairing::Exponentials)
-        return k_.store(own.values, at, sum * apply(Op::Exp, {part - whole}));
+        return k_.store(own.values, at, sum * exponential(term, part - whole));
       const Expr all = by_rows_ ? body_.count(outer_axes_) * body_.extent(last_) : body_.count(row_axes_);
       const Expr seen = load(own.counts, at);
       const Expr gap = k_.let("gap", part / seen - whole / cast(scalar_of(term), all));

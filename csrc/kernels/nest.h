@@ -40,7 +40,8 @@ struct Nest {
 
   enum class Kind : uint8_t {
     Compute,  // variable = value
-    Given,    // variable comes from the hosting kernel
+    Given,    // variable comes from the hosting kernel, which is told `given` and the indices
+    Result,   // value goes to the hosting kernel
     Load,     // variable = tensor[indices], or zero unless mask
     Reduce,   // variable = combine(value) over the reduced axes
     Scan,     // the same, up to this point of the one reduced axis
@@ -66,6 +67,7 @@ struct Nest {
     Pairing pairing = Pairing::None;
     int partner = -1;  // the earlier reduction
     std::vector<std::string> text;
+    int given = 0;
   };
 
   Exprs parameters;        // i64 variables: sizes, or as data variables any bits
@@ -126,6 +128,9 @@ struct NestChoice {
 
 // The cost model: a pure function. Nothing if the problem has no point to store.
 std::optional<NestChoice> choose_nest(const Nest& nest, const NestProblem& problem, const Target& target);
+
+// For a few rows that one block of another kernel reduces by itself.
+NestVariant choose_nest_for_block(const Nest& nest, const NestProblem& problem, int threads, const Target& target);
 
 // The program's tensors are the nest's.
 Program build_nest(const std::string& name, const Nest& nest, const NestVariant& variant, const Target& target);

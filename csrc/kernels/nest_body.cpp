@@ -173,7 +173,8 @@ Expr NestBody::Point::evaluate(const Expr& expr) {
     for (size_t axis = 0; axis < position_.size(); ++axis) {
       if (body_.nest_.axes[axis].index.get() == node.get()) return cast(Scalar::I64, position_[axis]);
     }
-    return cast(Scalar::I64, body_.size(node));
+    // An operation on what has been replaced may simplify to one of the kernel's own variables.
+    return body_.parameters_.contains(node.get()) ? cast(Scalar::I64, body_.size(node)) : node;
   });
 }
 

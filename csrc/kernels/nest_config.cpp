@@ -57,7 +57,17 @@ class Chooser {
     if (target_.is_sequential()) return std::clamp<int64_t>(ceil_div(steps, kMostHostSteps), 1, 4096);
     // A second launch costs about as much as a few steps.
     if (steps <= 4 || blocks >= 2 * int64_t{target_.units}) return 1;
-    return std::min({steps / 2, ceil_div(4 * int64_t{target_.units}, blocks), by_rows ? int64_t{1024} : 128});
+    // All blocks should be resident at once, and several sums or loads take the registers of a fourth in each unit.
+    const int64_t resident = int64_t{target_.units} * (count(Kind::Reduce) + count(Kind::Load) > 2 ? 3 : 4);
+    return std::min({steps / 2, std::max<int64_t>(resident / blocks, 2), by_rows ? int64_t{1024} : 128});
+  }
+
+  NestTiling in_block(int threads) const {
+    if (target_.is_sequential()) return tiling();
+    return {.rows = static_cast<int>(kept_),
+            .columns = static_cast<int>(round_up(last_, threads * kRun)),
+            .column_threads = threads,
+            .resident = true};
   }
 
  private:
@@ -104,6 +114,12 @@ class Chooser {
     return words <= 1 ? 4 : words <= 4 ? 2 : 1;
   }
 
+  // As a loss does. One pass over a row then finds all that is wanted of it.
+  bool only_normalises_exponentials() const {
+    return analysis_.passes() == 2 && count(Kind::Reduce) == 2 &&
+           std::ranges::contains(nest_.terms, Nest::Pairing::Exponentials, &Nest::Term::pairing);
+  }
+
   NestTiling rows() const {
     const int64_t runs = std::max<int64_t>(ceil_div(last_, kRun), 1);
     const int64_t roomiest = runs_per_thread();
@@ -113,8 +129,8 @@ class Chooser {
                                power_of_two_from(ceil_div(runs, few ? 1 : roomiest)));
     const int64_t cluster = std::clamp<int64_t>(few ? 1 : threads / kReductionThreads, 1,
                                                 std::min<int64_t>(target_.max_cluster, kLargestCluster));
-    const bool fits =
-        analysis_.passes() > 1 ? threads / cluster <= kMostThreads : cluster == 1 && threads <= kMostThreads;
+    const bool streams = analysis_.passes() == 1 || (only_normalises_exponentials() && kept_ >= 2 * target_.units);
+    const bool fits = (cluster == 1 || !streams) && threads / cluster <= kMostThreads;
     NestTiling tiling = {.resident = reduced_ == 1 && fits && count(Kind::Scan) == 0};
     int64_t rounds = ceil_div(runs, threads);
     if (tiling.resident) {
@@ -166,6 +182,10 @@ std::optional<NestChoice> choose_nest(const Nest& nest, const NestProblem& probl
     choice.scalars.push_back(splits);
   }
   return choice;
+}
+
+NestVariant choose_nest_for_block(const Nest& nest, const NestProblem& problem, int threads, const Target& target) {
+  return {find_facts(nest, problem, target), Chooser(nest, problem, target).in_block(threads)};
 }
 
 }  // namespace tile

@@ -33,12 +33,7 @@ class ReduceLowering {
 
   void run() {
     fold_registers();
-    for (const int64_t mask : plan_.shuffle_masks) {
-      for (int64_t i = 0; i < count_; ++i) {
-        b_.instruction(Opcode::ShuffleXor, {load(totals_, {i}), mask}, {load(incoming_, {0})});
-        add(totals_, i, load(incoming_, {0}));
-      }
-    }
+    for (const int64_t mask : plan_.shuffle_masks) shuffle(mask);
     if (plan_.needs_scratch()) exchange();
     const Buffer& destination = context_.registers.of(reduce_.destination);
     for (int64_t i = 0; i < count_; ++i) {
@@ -79,6 +74,13 @@ class ReduceLowering {
     }
   }
 
+  void shuffle(int64_t mask) {
+    for (int64_t i = 0; i < count_; ++i) {
+      b_.instruction(Opcode::ShuffleXor, {load(totals_, {i}), mask}, {load(incoming_, {0})});
+      add(totals_, i, load(incoming_, {0}));
+    }
+  }
+
   Exprs slot(const Expr& part, int64_t i) const {
     Exprs indices = plus(context_.thread_coordinates(result_, context_.team.thread()),
                          result_.coordinates(Axis::Register, Expr(i)));
@@ -105,24 +107,35 @@ class ReduceLowering {
     });
     meet();
     for (int64_t i = 0; i < count_; ++i) b_.store(totals_, {i}, identity());
-    if (plan_.blocks == 1) {
-      gather([&](const Exprs& indices) { return load(reduce_.scratch, indices); });
-      return;
+    if (plan_.blocks > 1) return gather_from_cluster();
+    for (int64_t part = 0; part < plan_.part_count(); ++part) {
+      for (int64_t i = 0; i < count_; ++i) add(totals_, i, load(reduce_.scratch, slot(part, i)));
     }
-    b_.loop(0, plan_.blocks, 1, [&](const Expr& rank) {
-      gather([&](const Exprs& indices) {
-        b_.instruction(Opcode::LoadPeer, {address_of(reduce_.scratch, indices), rank}, {load(incoming_, {0})});
-        return load(incoming_, {0});
-      });
-    });
-    // No block may reuse its scratch, or exit, while others read it.
-    meet();
   }
 
-  void gather(FunctionRef<Expr(const Exprs&)> read) {
-    for (int64_t part = 0; part < plan_.part_count(); ++part) {
-      for (int64_t i = 0; i < count_; ++i) add(totals_, i, read(slot(part, i)));
+  // Another block's memory is slow, so the lanes that hold the same results each read some of the parts.
+  void gather_from_cluster() {
+    const int64_t parts = plan_.part_count();
+    std::vector<int64_t> masks;
+    int64_t share = plan_.blocks * parts;
+    Expr reader = 0;
+    for (const int64_t mask : plan_.shuffle_masks) {
+      if (share % 2 != 0) break;
+      share /= 2;
+      masks.push_back(mask);
+      reader = reader * 2 + context_.team.thread() / mask % 2;
     }
+    for (int64_t turn = 0; turn < share; ++turn) {
+      const Expr entry = reader * share + turn;
+      for (int64_t i = 0; i < count_; ++i) {
+        b_.instruction(Opcode::LoadPeer, {address_of(reduce_.scratch, slot(entry % parts, i)), entry / parts},
+                       {load(incoming_, {0})});
+        add(totals_, i, load(incoming_, {0}));
+      }
+    }
+    for (const int64_t mask : masks) shuffle(mask);
+    // No block may reuse its scratch, or exit, while others read it.
+    meet();
   }
 
   const TileLowering& context_;

@@ -8,7 +8,6 @@ namespace tile::graph {
 namespace {
 
 using ::testing::ElementsAre;
-using ::testing::IsEmpty;
 
 Size symbol(const char* name, int64_t least = 1) { return Size::of(variable(name, Scalar::I64, {.min = least})); }
 
@@ -139,8 +138,8 @@ TEST_F(PlanTest, AnInputIsWrittenInPlaceUnlessItsOldValuesAreStillNeeded) {
   const ValueId late = node("mm.default", {{y}, {new_y}}, like(y));
   assign(x, new_x);
   assign(y, new_y);
-  EXPECT_THAT(plan({late}), ElementsAre("sin", "cos", "gemm", "copy_"));
-  EXPECT_THAT(plan_.steps[0].results, IsEmpty());
+  EXPECT_THAT(plan({late}), ElementsAre("sin_cos", "gemm", "copy_"));
+  EXPECT_THAT(plan_.steps[0].results, ElementsAre(new_y));
   EXPECT_THAT(plan_.steps[0].written, ElementsAre(x));
 }
 

@@ -6,14 +6,15 @@ from typing import Any
 
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
 from torch_tile.backend.attention import retarget_attention
 from torch_tile.backend.caching import trace_cache
 from torch_tile.backend.compiled import CompiledGraph, arrivals
 from torch_tile.backend.decompositions import decompositions
+from torch_tile.backend.losses import partition, retarget_losses
 from torch_tile.backend.vocabulary import pad_vocabularies
+from torch_tile.backend.written_attention import find_written_attention
 
 # Inductor's names, which libraries pass on to any backend.
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -32,6 +33,8 @@ def compile_graph(
     if options:
         raise ValueError(f"backend 'tile' takes no options, but got {', '.join(options)}. Leave them out.")
     pad_vocabularies(module)
+    retarget_losses(module)
+    find_written_attention(module)
     retarget_attention(module)
 
     def compiler(infers: bool) -> Any:
@@ -43,7 +46,7 @@ def compile_graph(
         fw_compiler=compiler(False),
         bw_compiler=compiler(False),
         inference_compiler=compiler(True),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )

@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
 _WIDEST_HEAD = 512
+_VECTOR_BYTES = 16
 
 
 def _has_kernel(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *_: Any, **__: Any) -> bool:
@@ -20,6 +22,13 @@ def _has_kernel(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None
         and not any(each.is_nested for each in (query, key, value))
         and all(isinstance(each.shape[-1], int) and 0 < each.shape[-1] <= _WIDEST_HEAD for each in (query, value))
         and type(attn_mask).__name__ != "CausalBias"
+    )
+
+
+def needs_no_padding(q: Tensor, v: Tensor) -> bool:
+    """Whether the kernel takes such heads as they are."""
+    return _has_kernel(q, v, v) and all(
+        x.shape[-1] * v.itemsize % _VECTOR_BYTES == 0 and statically_known_true(x.numel() > 0) for x in (q, v)
     )
 
 
@@ -50,7 +59,7 @@ _multi_head_attention = types.FunctionType(
 )
 
 
-def _order(tensor: Tensor) -> list[int]:
+def memory_order(tensor: Tensor) -> list[int]:
     """The dimensions from the outermost in memory to the innermost."""
     steps = [step if isinstance(step, int) else step.node.hint or 1 << 40 for step in tensor.stride()]
     return sorted(range(tensor.dim()), key=lambda dim: -steps[dim])
@@ -60,7 +69,7 @@ def _forgets_layout(reader: Node, query: Tensor) -> bool:
     """Whether the heads are only put side by side in dense memory, as most models do next."""
     if reader.op != "call_method" or reader.target != "transpose" or reader.args[1:] != (1, 2) or query.dim() != 4:
         return False
-    is_dense = _order(query) == [0, 2, 1, 3]
+    is_dense = memory_order(query) == [0, 2, 1, 3]
     return all(user.target == "contiguous" or (user.target == "reshape" and is_dense) for user in reader.users)
 
 
@@ -77,7 +86,7 @@ def _retarget(node: Node) -> None:
     if all(_forgets_layout(reader, examples[0]) for reader in node.users):
         return
     # Later views were traced with eager's strides. Ours follow the query's, and then these nodes do nothing.
-    order = _order(expected)
+    order = memory_order(expected)
     readers = list(node.users)
     last = node
     steps: list[tuple[Any, Any]] = [

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from torch_tile import _explain
 from torch_tile._executor import Executor, InternalError
+from torch_tile.backend.flex import lower_flex_attention
 from torch_tile.backend.in_place import change_in_place
 from torch_tile.backend.translate import translate
 
@@ -21,6 +22,7 @@ arrivals: list["CompiledGraph"] = []
 
 class CompiledGraph(OutputCode):
     def __init__(self, module: GraphModule, example_inputs: Sequence[Any], mode: str, infers: bool = False) -> None:
+        lower_flex_attention(module)
         change_in_place(module, infers)
         self._graph = translate(module, example_inputs, lambda branch: _Branch(branch, mode))
         self._mode = mode
