@@ -5,7 +5,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers as hf
+from transformers import (
+    BertConfig,
+    BertModel,
+    GPT2Config,
+    GPT2LMHeadModel,
+    LlamaConfig,
+    LlamaForCausalLM,
+    MixtralConfig,
+    MixtralForCausalLM,
+    ResNetConfig,
+    ResNetForImageClassification,
+    StaticCache,
+    ViTConfig,
+    ViTModel,
+)
 
 Tensor = torch.Tensor
 Forward = Callable[..., Any]
@@ -23,8 +37,11 @@ class Setting:
 
     def model(self, build: Callable[[], Any], dtype: torch.dtype | None = None) -> Any:
         torch.manual_seed(0)
+        torch.set_default_dtype(dtype or self.dtype)
         with torch.device(self.device):
-            return self.rounded(build(), dtype).eval()
+            model = build()
+        torch.set_default_dtype(torch.float32)
+        return self.rounded(model, dtype).eval()
 
     def rounded(self, values: Any, dtype: torch.dtype | None = None) -> Any:
         values = values.to(dtype or self.dtype)
@@ -51,40 +68,38 @@ def tiny(setting: Setting) -> Case:
 
 
 def bert(setting: Setting, batch: int, length: int) -> Case:
-    model = setting.model(lambda: hf.BertModel(hf.BertConfig(num_hidden_layers=setting.layers or 12)))
+    model = setting.model(lambda: BertModel(BertConfig(num_hidden_layers=setting.layers or 12)))
     tokens = setting.tokens(batch, length)
     return Case(model, lambda forward: forward(tokens).last_hidden_state)
 
 
 def vit(setting: Setting) -> Case:
-    model = setting.model(lambda: hf.ViTModel(hf.ViTConfig(num_hidden_layers=setting.layers or 12)))
+    model = setting.model(lambda: ViTModel(ViTConfig(num_hidden_layers=setting.layers or 12)))
     images = setting.images(32)
     return Case(model, lambda forward: forward(images).last_hidden_state)
 
 
 def resnet(setting: Setting) -> Case:
-    config = hf.ResNetConfig(depths=[setting.layers or depth for depth in (3, 4, 6, 3)], num_labels=1000)
-    model = setting.model(lambda: hf.ResNetForImageClassification(config)).to(memory_format=torch.channels_last)
+    config = ResNetConfig(depths=[setting.layers or depth for depth in (3, 4, 6, 3)], num_labels=1000)
+    model = setting.model(lambda: ResNetForImageClassification(config)).to(memory_format=torch.channels_last)
     images = setting.images(32).contiguous(memory_format=torch.channels_last)
     return Case(model, lambda forward: forward(images).logits)
 
 
 def gpt2(setting: Setting) -> Any:
-    return hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=setting.layers or 12, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0))
+    return GPT2LMHeadModel(GPT2Config(n_layer=setting.layers or 12, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0))
 
 
 def llama(setting: Setting) -> Any:
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
     layers = setting.layers or 16
-    return hf.LlamaForCausalLM(
-        hf.LlamaConfig(**sizes, num_hidden_layers=layers, vocab_size=128256, tie_word_embeddings=True)
-    )
+    return LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=layers, vocab_size=128256, tie_word_embeddings=True))
 
 
 def mixtral(setting: Setting, experts: str) -> Any:
     sizes = {"hidden_size": 1024, "intermediate_size": 3584, "num_attention_heads": 16, "num_key_value_heads": 4}
     layers = setting.layers or 8
-    return hf.MixtralForCausalLM(hf.MixtralConfig(**sizes, num_hidden_layers=layers, experts_implementation=experts))
+    return MixtralForCausalLM(MixtralConfig(**sizes, num_hidden_layers=layers, experts_implementation=experts))
 
 
 def prefill(setting: Setting, build: Callable[[], Any], length: int) -> Case:
@@ -95,7 +110,7 @@ def prefill(setting: Setting, build: Callable[[], Any], length: int) -> Case:
 
 def decode(setting: Setting, build: Callable[[], Any]) -> Case:
     model = setting.model(build)
-    cache = hf.StaticCache(model.config, CACHE_LENGTH)
+    cache = StaticCache(model.config, CACHE_LENGTH)
     with torch.no_grad():
         for chunk in setting.tokens(1, CACHED_TOKENS).split(64, 1):
             model(chunk, past_key_values=cache, logits_to_keep=1)
@@ -121,19 +136,21 @@ def training(setting: Setting) -> Case:
         loss.backward()
         return model.transformer.wte.weight.grad
 
-    return Case(lambda tokens: model(tokens, labels=tokens, use_cache=False).loss, step, trains=True)
+    return Case(lambda tokens: model(tokens, labels=tokens, use_cache=False).loss, step, model.zero_grad, True)
 
 
+# The slowest to compile come first.
 CASES: dict[str, Callable[[Setting], Case]] = {
-    "tiny": tiny,
-    "bert-1x128": lambda s: bert(s, 1, 128),
-    "bert-32x512": lambda s: bert(s, 32, 512),
+    "gpt2-train": training,
     "llama-prefill": lambda s: prefill(s, lambda: llama(s), 2048),
     "llama-decode": lambda s: decode(s, lambda: llama(s)),
-    "gpt2-1x256": lambda s: prefill(s, lambda: gpt2(s), 256),
-    "gpt2-train": training,
-    "vit": vit,
     "moe-prefill": lambda s: prefill(s, lambda: mixtral(s, "grouped_mm"), 2048),
     "moe-decode": lambda s: decode(s, lambda: mixtral(s, "batched_mm")),
+    "bert-1x128": lambda s: bert(s, 1, 128),
+    "bert-32x512": lambda s: bert(s, 32, 512),
+    "gpt2-1x256": lambda s: prefill(s, lambda: gpt2(s), 256),
+    "vit": vit,
     "resnet": resnet,
+    "tiny": tiny,
 }
+NOT_TRANSFORMERS = ("resnet", "tiny")
