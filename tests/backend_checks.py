@@ -29,6 +29,11 @@ def _sharing(tensors):
     return [addresses.index(address) for address in addresses]
 
 
+def _steps(values):
+    """The strides that are ever taken."""
+    return [[step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1] for x in _tensors(values)]
+
+
 def _backward(outputs):
     losses = [
         (y * torch.arange(y.numel(), device=y.device).view(y.shape).cos()).sum() for y in outputs if y.requires_grad
@@ -37,7 +42,7 @@ def _backward(outputs):
         sum(losses).backward()
 
 
-def check(fn, make_args, *, exact=False, graphs=1):
+def check(fn, make_args, *, exact=False, graphs=1, any_unit_strides=False):
     """Values, dtypes, strides, aliasing, mutation and gradients. Returns the report of the forward pass."""
     torch.manual_seed(0)
     eager_args = make_args()
@@ -48,8 +53,9 @@ def check(fn, make_args, *, exact=False, graphs=1):
         report = torch_tile.explain(fn, *our_args)
     assert report.graphs == graphs
 
-    compare = {"equal_nan": True, "check_stride": True, **({"rtol": 0, "atol": 0} if exact else {})}
+    compare = {"equal_nan": True, "check_stride": not any_unit_strides, **({"rtol": 0, "atol": 0} if exact else {})}
     torch.testing.assert_close(report.result, expected, **compare)
+    assert _steps(report.result) == _steps(expected)
     ours, eager = _tensors(our_args), _tensors(eager_args)
     torch.testing.assert_close(ours, eager, **compare)
     assert _sharing(ours + _tensors(report.result)) == _sharing(eager + _tensors(expected))

@@ -1,18 +1,23 @@
 """Runs PyTorch's operator and module databases through the backend, against eager.
 
 Importing the databases freezes flags of `torch.backends`, so this is a program of its own. With no options it tries
-two samples of every operator.
+two samples of every entry. An entry draws the same samples for a seed, whichever others are tried.
 """
 
 import argparse
 import contextlib
 import copy
+import functools
 import logging
+import multiprocessing
 import random
 import sys
+import time
 import types
 import unittest
 import warnings
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -32,7 +37,20 @@ VIEW_NAMES = """
     unbind unflatten unfold unsqueeze view view_as vsplit
 """
 # Their values are undefined, or depend on the order of equal elements or of writes.
-UNCOMPARABLE = ("empty", "new_empty", "resize", "topk", "scatter", "index_put", "index_copy", "put")
+UNCOMPARABLE = """
+    empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize_ resize_as_ topk scatter index_put
+    index_copy put
+"""
+
+
+@dataclass
+class Outcome:
+    name: str
+    is_core: bool
+    compared: int = 0
+    failed: int = 0
+    untraceable: int = 0  # samples that PyTorch's tracing gets wrong under any backend
+    lowered: bool | None = None  # unknown if no real sample made a graph
 
 
 def is_core(op):
@@ -87,7 +105,7 @@ def is_dense_real(tensor):
     return tensor.is_floating_point() and tensor.layout == torch.strided and tensor.numel() > 0
 
 
-def check(name, fn, args, kwargs, dtype, failures, parameters=()):
+def check(outcome, fn, args, kwargs, dtype, parameters=()):
     """The backend's report, or None if the sample says nothing about the backend."""
     try:
         expected, _ = observe(fn, args, kwargs, eagerly, parameters)
@@ -95,7 +113,7 @@ def check(name, fn, args, kwargs, dtype, failures, parameters=()):
         return None
     try:
         ours, report = observe(fn, args, kwargs, compiled, parameters)
-        if "aten.randint.low" in report.fallbacks or name.startswith(UNCOMPARABLE):
+        if "aten.randint.low" in report.fallbacks or outcome.name in UNCOMPARABLE.split():
             ours, expected = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (ours, expected))
             torch.testing.assert_close(ours, expected)
         else:
@@ -105,32 +123,28 @@ def check(name, fn, args, kwargs, dtype, failures, parameters=()):
         try:
             assert_close(observe(fn, args, kwargs, traced_only, parameters)[0], expected, dtype)
         except Exception:
+            outcome.untraceable += 1
             return None
         shown = tree_map_only(torch.Tensor, lambda x: f"{x.dtype}{list(x.shape)}", (args, kwargs))
-        failures.append(name)
-        print(f"FAILED {name} {shown}: {type(error).__name__}: {str(error)[:400]}", flush=True)
+        outcome.failed += 1
+        print(f"FAILED {outcome.name} {shown}: {type(error).__name__}: {str(error)[:400]}", flush=True)
         return None
+    outcome.compared += 1
     return report
 
 
-def sweep_operator(op, options, dtype, chooser, failures):
-    """Whether it was lowered: None if no sample ran."""
-    name = f"{op.name}.{op.variant_test_name}".rstrip(".")
+def sweep_operator(op, options, dtype, chooser, outcome):
     differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes(options.device)
     wants_gradients = options.backward and differentiable and dtype.is_floating_point
-    torch.manual_seed(options.seed)
     samples = list(op.sample_inputs(options.device, dtype, requires_grad=wants_gradients))
-    lowered = None
     for sample in chooser.sample(samples, min(options.samples, len(samples))):
         args = (sample.input, *sample.args)
-        report = check(name, lambda *a, **k: op.op(*a, **k), args, sample.kwargs, dtype, failures)
+        report = check(outcome, lambda *a, **k: op.op(*a, **k), args, sample.kwargs, dtype)
         if report is not None and report.graphs and all(is_real(x) for x in tensors((args, report.result))):
-            lowered = lowered is not False and not report.fallbacks.keys() - {"aten.randint.low"}
-    return lowered
+            outcome.lowered = outcome.lowered is not False and not report.fallbacks.keys() - {"aten.randint.low"}
 
 
-def sweep_module(info, options, dtype, chooser, failures):
-    torch.manual_seed(options.seed)
+def sweep_module(info, options, dtype, chooser, outcome):
     samples = info.module_inputs_func(info, options.device, dtype, options.backward, training=options.backward)
     for sample in chooser.sample(samples, min(options.samples, len(samples))):
         if sample.forward_input is None or info.is_lazy:
@@ -139,49 +153,81 @@ def sweep_module(info, options, dtype, chooser, failures):
         module.to(options.device, dtype).train(options.backward)
         given = sample.forward_input
         fn = lambda *a, module=module, **k: module(*a, **k)  # noqa: E731
-        check(info.name, fn, given.args, given.kwargs, dtype, failures, list(module.parameters()))
+        check(outcome, fn, given.args, given.kwargs, dtype, list(module.parameters()))
+
+
+ENTRIES = {
+    "operators": {f"{op.name}.{op.variant_test_name}".rstrip("."): op for op in op_db},
+    "modules": {info.name: info for info in module_db},
+}
+
+
+def sweep(options, deadline, key):
+    """None if the time is up."""
+    if time.time() > deadline:
+        return None
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.compiler.config.force_disable_caches = True
+    torch.manual_seed(options.seed)
+    database, name = key
+    entry, chooser = ENTRIES[database][name], random.Random(f"{options.seed} {name}")
+    outcome = Outcome(name, database == "operators" and is_core(entry))
+    supported = entry.supported_dtypes(options.device)
+    if dtypes := [dtype for each in options.dtypes if (dtype := getattr(torch, each)) in supported]:
+        with torch_tile.simulate(options.simulate) if options.simulate else contextlib.nullcontext():
+            run = sweep_operator if database == "operators" else sweep_module
+            run(entry, options, chooser.choice(dtypes), chooser, outcome)
+    if options.device == "cuda":
+        # A kernel's fault would otherwise make every later sample look like one that eager refuses.
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            print(f"FAILED {name} or an entry before it broke the GPU's context: {str(error)[:100]}", flush=True)
+            outcome.failed += 1
+    return outcome
+
+
+def summarize(outcomes):
+    if core := [each for each in outcomes if each.is_core and each.lowered is not None]:
+        left = sorted(each.name for each in core if not each.lowered)
+        print(f"Lowered {len(core) - len(left)} of {len(core)} real pointwise, reduction and view entries.")
+        print("Left to ATen:", *left)
+    print("Wrong under aot_eager too:", *sorted(each.name for each in outcomes if each.untraceable))
+    compared, failed = sum(each.compared for each in outcomes), sum(each.failed for each in outcomes)
+    print(f"{len(outcomes)} entries, {compared} samples right, {failed} failures")
+    return failed
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only entries whose names start with these")
+    parser.add_argument("--databases", nargs="+", choices=ENTRIES, default=list(ENTRIES))
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--simulate", metavar="CHIP")
     parser.add_argument("--dtypes", nargs="+", default=["float32"], help="each entry gets one of these")
-    parser.add_argument("--modules", action="store_true", help="the modules' database, not the operators'")
     parser.add_argument("--backward", action="store_true")
     parser.add_argument("--entries", type=int, help="how many to draw")
     parser.add_argument("--samples", type=int, default=2, help="for each entry")
-    parser.add_argument("--share", type=int, nargs=2, default=(0, 1), metavar=("I", "N"), help="every Nth entry")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=1, help="processes")
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="after which no further entry is begun")
     options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    torch.compiler.config.force_disable_caches = True
 
-    chooser = random.Random(options.seed)
-    entries = [
-        each for each in (module_db if options.modules else op_db) if each.name.startswith((*options.names,) or "")
-    ]
-    entries = entries[options.share[0] :: options.share[1]]
-    if options.entries:
-        entries = chooser.sample(entries, options.entries)
-    failures, core = [], {}
-    with torch_tile.simulate(options.simulate) if options.simulate else contextlib.nullcontext():
-        for entry in entries:
-            supported = entry.supported_dtypes(options.device)
-            dtypes = [dtype for name in options.dtypes if (dtype := getattr(torch, name)) in supported]
-            if not dtypes:
-                continue
-            sweep = sweep_module if options.modules else sweep_operator
-            lowered = sweep(entry, options, chooser.choice(dtypes), chooser, failures)
-            if lowered is not None and is_core(entry):
-                core[f"{entry.name}.{entry.variant_test_name}".rstrip(".")] = lowered
-    if core:
-        print(f"Lowered {sum(core.values())} of {len(core)} real pointwise, reduction and view entries. Left to ATen:")
-        print(" ".join(name for name, lowered in core.items() if not lowered))
-    print(f"{len(entries)} entries, {len(failures)} failures")
-    return bool(failures)
+    prefixes = tuple(options.names) or ""
+    keys = [(each, name) for each in options.databases for name in ENTRIES[each] if name.startswith(prefixes)]
+    keys = random.Random(options.seed).sample(keys, min(options.entries or len(keys), len(keys)))
+    work = functools.partial(sweep, options, time.time() + options.seconds)
+    if options.jobs == 1:
+        outcomes = list(map(work, keys))
+    else:
+        with ProcessPoolExecutor(
+            options.jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, [1]
+        ) as pool:
+            outcomes = list(pool.map(work, keys))
+    if None in outcomes:
+        print(f"There was no time for {outcomes.count(None)} entries.")
+    return bool(summarize([each for each in outcomes if each is not None]))
 
 
 if __name__ == "__main__":

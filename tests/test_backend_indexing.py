@@ -59,6 +59,17 @@ def test_scatters(device):
     check_fused(fn, make_args, exact=True)
 
 
+def test_scatters_into_a_view_with_places_known_while_compiling(real_device):
+    def fn(x):
+        whole = x + torch.arange(4, device=x.device)
+        for dim, (last, step) in enumerate([(2, -2), (3, -1)]):
+            part, at = whole[1::2], torch.arange(last, -1, step, device=x.device)
+            part.index_copy_(dim, at, part.index_select(dim, at).flip(dim) + 1)
+        return whole
+
+    check_fused(fn, lambda: (random(6, 4, device=real_device),), exact=True)
+
+
 def test_gradients_of_indexing(real_device):
     def fn(table, ids):
         rows = F.embedding(ids, table, padding_idx=1)

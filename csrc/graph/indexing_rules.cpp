@@ -325,8 +325,15 @@ std::optional<Op> combination(const Lowering& l, bool adds) {
   return adds ? std::optional(Op::Add) : std::nullopt;
 }
 
-ValueId source_tensor(const Lowering& l, int position) {
-  const ValueId source = l.tensor(position);
+// x[at] = 1 keeps its number on the host, wherever x is.
+ValueId on_device(Lowering& l, const Argument& given) {
+  const TensorType* type = l.graph().tensor(given);
+  if (why_not_in_kernel(type) || !comes_from_host(l.graph(), given, l.result().device)) return l.tensor(given);
+  return l.map(l.graph().scalar(given), {}, [given](Tracer& t, const Indices&) { return t.number(given); });
+}
+
+ValueId source_tensor(Lowering& l, int position) {
+  const ValueId source = on_device(l, l.argument(position));
   if (l[source].scalar != l.result().scalar) decline("its operands differ in dtype");
   return source;
 }
@@ -347,10 +354,11 @@ bool lower_masked_put(Lowering& l) {
   if (indices.size() != 1 || indices[0].is_none() || l.flag(3)) return false;
   const ValueId x = l.tensor(0);
   const ValueId mask = l.tensor(indices[0]);
-  if (l[mask].scalar != Scalar::Bool || l[l.tensor(2)].rank() != 0) return false;
+  const ValueId value = source_tensor(l, 2);
+  if (l[mask].scalar != Scalar::Bool || l[value].rank() != 0) return false;
   if (!std::equal(l[mask].sizes.begin(), l[mask].sizes.end(), l[x].sizes.begin()))
     decline("its mask does not provably fit");
-  l.define(0, [=, value = source_tensor(l, 2), rank = l[mask].rank()](Tracer& t, const Indices& at) {
+  l.define(0, [=, rank = l[mask].rank()](Tracer& t, const Indices& at) {
     return select(t.read(mask, {at.begin(), at.begin() + rank}), t.read(value, {}), t.read(x, at));
   });
   return true;

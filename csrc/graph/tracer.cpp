@@ -90,6 +90,11 @@ Expr Tracer::size(const Size& size) {
 
 Expr Tracer::number(const Argument& argument) {
   if (argument.is_fixed()) return literal_value(argument);
+  // Tracing copies a constant before each use, as in x[0] = 1, and the host's copy would interrupt a GPU's kernels.
+  if (const auto* id = argument.as<ValueId>(); id != nullptr && lowered_[*id].kind == Definition::Kind::Map) {
+    const Node& origin = graph().nodes[lowered_[*id].node];
+    if (origin.op == "aten.lift_fresh_copy.default") return number(origin.arguments[0]);
+  }
   if (const auto* id = argument.as<ValueId>(); id != nullptr && std::ranges::count(numbers_, *id) == 0) {
     numbers_.push_back(*id);
   }

@@ -30,6 +30,11 @@ def expression(integer: int | torch.SymInt) -> Any:
     return integer if isinstance(integer, int) else integer.node.expr
 
 
+def _is_one(size: int | torch.SymInt) -> bool:
+    """A quotient or difference that happened to be 1 may have been broadcast. The comparison leaves a guard."""
+    return isinstance(size, torch.SymInt) and size.node.hint == 1 and bool(size == 1)
+
+
 class Sizes:
     def __init__(self, description: Description) -> None:
         self._description = description
@@ -55,6 +60,8 @@ class Sizes:
 
     def find_or_read(self, integer: int | torch.SymInt, value: Value, dim: int | None) -> int | Size:
         """The same, or else a new symbol that is read from `value`, or from its size along `dim`."""
+        if dim is not None and _is_one(integer):
+            self._known[expression(integer)] = 1
         size = self.find(expression(integer))
         if size is None:
             assert isinstance(integer, torch.SymInt)

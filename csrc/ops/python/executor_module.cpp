@@ -190,7 +190,17 @@ PYBIND11_MODULE(_executor, module) {
       .value("VIEW", graph::Effect::View)
       .value("MUTATION", graph::Effect::Mutation);
   const py::class_<ValueId> value(module, "Value");
-  py::register_local_exception<InternalError>(module, "InternalError", PyExc_RuntimeError);
+  // The standard library's own complaints, such as std::out_of_range, are our mistakes too.
+  py::register_local_exception<std::logic_error>(module, "InternalError", PyExc_RuntimeError);
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(std::move(thrown));
+    } catch (const std::bad_optional_access& error) {
+      throw InternalError(error.what());
+    } catch (const std::bad_variant_access& error) {
+      throw InternalError(error.what());
+    }
+  });
   py::class_<Expr>(module, "Size").def_static("combine", &combine_sizes);
   py::class_<Executor>(module, "Executor")
       .def("run", &run)
