@@ -45,7 +45,7 @@ def test_a_mask_of_indices_is_never_stored(real_device, name):
     def fn(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, MASKS_WITHOUT_TENSORS[name](q, *positions(q, k)))
 
-    assert kernel_names(check_accurate(fn, *heads(real_device))) == ["attention"]
+    assert kernel_names(check_accurate(fn, *heads(real_device, trains=True))) == ["attention", "attention_backward"]
 
 
 def test_a_computed_mask_reads_tensors_in_both_passes(device):
@@ -56,7 +56,8 @@ def test_a_computed_mask_reads_tensors_in_both_passes(device):
         )
 
     documents = torch.arange(2 * 150, device=device).view(2, 150) // 70
-    check_accurate(fn, *heads(device, torch.bfloat16, 150, 150, trains=True), documents)
+    report = check_accurate(fn, *heads(device, torch.bfloat16, 150, 150, trains=True), documents)
+    assert not any("aten.eq.Tensor" in kernel.ops for kernel in report.kernels)
 
 
 def test_decoding_stops_at_the_last_key_that_a_given_mask_shows(device):

@@ -215,6 +215,27 @@ def test_the_backend_fuses_them(fresh_dynamo):
     torch.testing.assert_close(*results)
 
 
+def test_the_backend_saves_only_the_narrow_logits(fresh_dynamo):
+    def fn(x, target):
+        return F.cross_entropy((x * 2).float().view(-1, 500), target)
+
+    x, target = random(2, 6, 500, dtype=torch.bfloat16).requires_grad_(), torch.arange(12)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.nbytes) or each, lambda each: each):
+        loss = torch.compile(fn, backend="tile")(x, target)
+    assert x.nbytes <= sum(saved) < 1.1 * x.nbytes
+    torch.testing.assert_close(*(torch.autograd.grad(each, x) for each in (loss, fn(x, target))))
+
+
+def test_many_long_rows_of_logits_are_read_in_one_pass():
+    x, target = random(264, 16392, dtype=torch.bfloat16), torch.arange(264) * 61
+    x[0, :9000] = -math.inf
+    x[0, 0] = 1
+    with torch_tile.simulate("sm_90a"):
+        losses = ops.cross_entropy(x, target, reduction="none")
+    torch.testing.assert_close(losses, F.cross_entropy(x.double(), target, reduction="none").bfloat16())
+
+
 X = torch.zeros(3, 8)
 TARGET = torch.tensor([0, 1, 2])
 MISTAKES = {

@@ -421,11 +421,10 @@ constexpr Rule kRules[] = {
 
 }  // namespace
 
-// A GPU's quick exponential is far more accurate than a 16-bit result. Its error grows only as the exponential
-// shrinks, so a sum of them loses nothing.
+// The quick exponential is far more accurate than a 16-bit result. Its error grows only as the exponential shrinks, so
+// a sum of them loses nothing.
 ValueId exponentials(Lowering& l, ValueId x, bool is_summed) {
-  const bool is_quick =
-      !l.on_cpu() && (is_narrow_float(l.result().scalar) || (is_summed && l[x].scalar == Scalar::F32));
+  const bool is_quick = l[x].scalar == Scalar::F32 && (is_summed || is_narrow_float(l.result().scalar));
   return l.zip(l[x].scalar, {x}, [=](Tracer&, const Exprs& v) {
     return is_quick ? apply(Op::FastExp2, {v[0] * std::numbers::log2e}) : apply(Op::Exp, {v[0]});
   });

@@ -1,6 +1,7 @@
 // Chooses how a nest is cut into tiles.
 #include <algorithm>
 #include <bit>
+#include <ranges>
 
 #include "kernels/nest_body.h"
 
@@ -58,7 +59,7 @@ class Chooser {
     // A second launch costs about as much as a few steps.
     if (steps <= 4 || blocks >= 2 * int64_t{target_.units}) return 1;
     // All blocks should be resident at once, and several sums or loads take the registers of a fourth in each unit.
-    const int64_t resident = int64_t{target_.units} * (count(Kind::Reduce) + count(Kind::Load) > 2 ? 3 : 4);
+    const int64_t resident = int64_t{target_.units} * (count(Kind::Reduce) + loads_in_row() > 2 ? 3 : 4);
     return std::min({steps / 2, std::max<int64_t>(resident / blocks, 2), by_rows ? int64_t{1024} : 128});
   }
 
@@ -72,6 +73,12 @@ class Chooser {
 
  private:
   int64_t count(Kind kind) const { return std::ranges::count(nest_.terms, kind, &Nest::Term::kind); }
+
+  int64_t loads_in_row() const {
+    return std::ranges::count_if(std::views::iota(0, static_cast<int>(nest_.terms.size())), [&](int term) {
+      return nest_.terms[term].kind == Kind::Load && analysis_.varies_in_row(term);
+    });
+  }
 
   NestTiling pointwise() const {
     NestTiling tiling;
@@ -137,7 +144,7 @@ class Chooser {
       tiling.cluster = static_cast<int>(cluster);
     } else {
       threads = std::min(threads, kReductionThreads);
-      rounds = std::min<int64_t>(ceil_div(runs, threads), count(Kind::Reduce) + count(Kind::Load) > 4 ? 1 : 2);
+      rounds = std::min<int64_t>(ceil_div(runs, threads), count(Kind::Reduce) + loads_in_row() > 4 ? 1 : 2);
       if (count(Kind::Scan) != 0) rounds = 1;
     }
     tiling.columns =

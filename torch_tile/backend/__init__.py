@@ -12,7 +12,8 @@ from torch_tile.backend.attention import retarget_attention
 from torch_tile.backend.caching import trace_cache
 from torch_tile.backend.compiled import CompiledGraph, arrivals
 from torch_tile.backend.decompositions import decompositions
-from torch_tile.backend.losses import partition, retarget_losses
+from torch_tile.backend.losses import retarget_losses
+from torch_tile.backend.partition import partition
 from torch_tile.backend.vocabulary import pad_vocabularies
 from torch_tile.backend.written_attention import find_written_attention
 

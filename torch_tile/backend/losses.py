@@ -1,14 +1,11 @@
-"""Cross-entropy that reads its logits once in each pass, and saves nothing else of their size."""
+"""Points `F.cross_entropy` at our operator, which reads the logits once in each pass and stores nothing as large."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
-from torch.utils.checkpoint import CheckpointPolicy
 
 _PARAMETERS = ("input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction", "label_smoothing")
 
@@ -37,24 +34,3 @@ def retarget_losses(module: GraphModule) -> None:
     changes = [_retarget(loss) for loss in module.graph.find_nodes(op="call_function", target=F.cross_entropy)]
     if any(changes):
         module.recompile()
-
-
-def _widening(node: Any) -> list[Node]:
-    """The cast to a wider dtype that `node` is a view of, and the views, if there is one."""
-    views = []
-    while getattr(node.target, "is_view", False):
-        views.append(node)
-        node = node.args[0]
-    if node.target is not torch.ops.aten._to_copy.default:
-        return []
-    wide, narrow = node.meta["val"], node.args[0].meta["val"]
-    return [node, *views] if wide.itemsize > narrow.itemsize and wide.device == narrow.device else []
-
-
-def partition(joint: GraphModule, inputs: Sequence[Any], **options: Any) -> tuple[GraphModule, GraphModule]:
-    """PyTorch's own takes our operators for opaque, and would save the float32 copy of 16-bit logits."""
-    for loss in joint.graph.find_nodes(op="call_function", target=torch.ops.tile._cross_entropy_backward.default):
-        for node in _widening(loss.args[0]):
-            node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
-            node.meta.setdefault("ac_graph_id", -1)
-    return min_cut_rematerialization_partition(joint, inputs, **options)
