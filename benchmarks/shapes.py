@@ -28,7 +28,9 @@ OTHERS = [
     Shape(1024, 1024, 1024),
     Shape(2048, 2048, 2048),
     Shape(128, 128, 65536),
-    Shape(4096, 4096, 4096, dtype=torch.float32),
+    *(Shape(size, size, size, dtype=torch.float32) for size in (512, 1024, 2048, 4096, 8192)),
+    Shape(128, 3072, 768, dtype=torch.float32),
+    Shape(1, 4096, 4096, dtype=torch.float32),
     Shape(4096, 4096, 4096, dtype=torch.float64),
 ]
 

@@ -51,6 +51,15 @@ def real_device(request):
     return torch.device(request.param)
 
 
+@pytest.fixture(params=["sm_90a", *GPUS[:1]])
+def hopper(request):
+    """For what only that chip's lowering does."""
+    if request.param == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    with torch_tile.simulate("sm_90a") if request.param == "sm_90a" else nullcontext():
+        yield torch.device("cpu" if request.param == "sm_90a" else "cuda")
+
+
 @pytest.fixture
 def fresh_dynamo():
     """Keeps earlier tests' graphs from counting toward the limit on recompiles."""

@@ -47,6 +47,15 @@ def test_nor_does_a_fused_epilogue(chip):
     assert_assembles_cleanly(_testing.plan_gemm(a, b, b[:, 0], "gelu", chip=chip), chip)
 
 
+@pytest.mark.parametrize("chip", ["sm_80", "sm_89", "sm_90a"])
+@pytest.mark.parametrize("m", [16, 4096])
+@pytest.mark.parametrize(("dtype", "steps"), [(torch.int8, 1), (torch.float8_e4m3fn, 1), (torch.float8_e4m3fn, 32)])
+def test_nor_do_scaled_products(chip, m, dtype, steps):
+    a, b = torch.empty(m, 4096, dtype=dtype, device="meta"), torch.empty(4096, 4096, dtype=dtype, device="meta").t()
+    scales = torch.empty(m, steps, device="meta"), torch.empty(steps, 4096 if steps == 1 else 32, device="meta")
+    assert_assembles_cleanly(_testing.plan_scaled_gemm(a, b, *scales, chip=chip), chip)
+
+
 def test_amd_code_links():
     plan = _testing.plan_gemm(*meta_operands(*PROBLEMS[0]), chip="gfx942")
     assert {binary.image[:4] for binary in _testing.assemble(plan.program, "gfx942")} == {b"\x7fELF"}

@@ -62,6 +62,11 @@ def plan_gemm(
     return GemmPlan(*_hooks.plan_gemm(a, b, bias, activation, out_dtype, chip))
 
 
+def plan_scaled_gemm(*operands_and_scales: torch.Tensor, chip: str) -> GemmPlan:
+    """The same for `torch.ops.tile.scaled_gemm`."""
+    return GemmPlan(*_hooks.plan_scaled_gemm(*operands_and_scales, chip))
+
+
 def plan_attention(call: Callable[[], object], chip: str) -> list[str]:
     """The program of each pass of attention that `call` makes on "meta" tensors, as it would be for `chip`."""
     plans = {

@@ -64,7 +64,8 @@ class ProductRoutine final : public Routine {
     SituationReader reader(graph, situation);
     const Target& target = situation.device->target();
     GemmFusion fusion = describe(reader);
-    const GemmProblem joint = joint_problem(fusion, target);
+    GemmProblem joint = joint_problem(fusion, target);
+    joint.may_split = !work_.picks && !work_.prologue;
     if (joint.batch == 0 || joint.m == 0 || joint.n == 0) return {};
     GemmConfig config = situation.choose_gemm(joint, target);
     // A forced configuration need not suit the epilogue.

@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <ranges>
 
 #include "kernels/gemm_fusion.h"
 #include "kernels/gemm_operands.h"
+#include "kernels/gemm_pieces.h"
 #include "kernels/gemm_schedule.h"
 
 namespace tile {
@@ -22,7 +24,8 @@ struct Sides {
 };
 
 struct Factor {
-  Buffer b;
+  Buffer given_b;
+  Buffer b;  // the same, or a copy that suits the product
   Buffer c;
   Buffer bias;
   Activation activation = Activation::None;
@@ -57,12 +60,12 @@ void make_room(GemmConfig& config, const GemmFusion& fusion, const Target& targe
   const bool exchanges = std::ranges::any_of(fusion.parts, [](const GemmPart& part) { return part.reach > 1; }) ||
                          (first.products.size() > 1 && config.swapped);
   if (target.is_sequential() || (!exchanges && !fusion.a_panel)) return;
-  const int element = byte_size(first.products[0].a.scalar);
+  const int element = config.in_pieces ? kPieces * byte_size(kPieceScalar) : byte_size(first.products[0].a.scalar);
   const int64_t rows = config.swapped ? config.tile_n : config.tile_m;
   const int64_t stage = int64_t{config.tile_m + config.tile_n} * config.tile_k * element;
   const int64_t a_tile = fusion.a_panel ? rows * config.tile_k * element : 0;
   const int64_t others = kForBarriersAndRowSums + (fusion.a_panel ? fusion.a_panel->bytes() + a_tile : 0) +
-                         (exchanges ? int64_t{config.tile_m} * config.tile_n * std::max(element, 4) : 0);
+                         (exchanges ? int64_t{config.tile_m} * config.tile_n * (element == 8 ? 8 : 4) : 0);
   const bool is_lean = target.dependent_launch && stage * config.stages <= target.shared_budget(2);
   const int64_t room = target.shared_budget(is_lean ? 2 : 1) - others;
   config.stages = static_cast<int>(std::clamp<int64_t>(room / (stage - a_tile), 1, config.stages));
@@ -78,7 +81,9 @@ class GemmWriter {
         arguments_(result.program, result.scalars),
         first_(fusion.parts.front().products.front()),
         sides_{config.swapped},
+        operand_(config.in_pieces ? kPieceScalar : multiplied_as(first_, target)),
         accumulator_(first_.a.scalar == Scalar::F64 ? Scalar::F64 : Scalar::F32),
+        tile_depth_(config.tile_k * (config.in_pieces ? kPieces : 1)),
         rows_(sides_(config.tile_m, config.tile_n)[0]),
         columns_(sides_(config.tile_m, config.tile_n)[1] / std::ssize(fusion.parts.front().products)) {}
 
@@ -111,10 +116,9 @@ class GemmWriter {
   GemmProblem declare_operands() {
     OperandBuilder operands(program_, arguments_, first_.batch, target_);
     OperandBuilder weights(program_, arguments_, fusion_.pick_b ? fusion_.b_matrices : first_.batch, target_);
-    const auto input = [&](OperandBuilder& builder, const char* name, const Matrices& matrices, const Shape& sizes) {
-      const Buffer tensor = program_.tensors.emplace_back(builder.tensor(name, matrices, sizes[0], sizes[1]));
-      return builder.readable(tensor, matrices, sizes[0], sizes[1]);
-    };
+    const int64_t piece_depth = config_.in_pieces ? config_.tile_k : 0;
+    const std::vector<OperandForm> forms =
+        sides_(OperandForm{operand_, 2, piece_depth}, OperandForm{operand_, 1, piece_depth});
     const int64_t span = columns_ * sides_(config_.cluster_m, config_.cluster_n)[1];
     GemmProblem whole = first_;
     whole.n = 0;
@@ -126,10 +130,12 @@ class GemmWriter {
         if (program_.tensors.empty() && fusion_.a_panel) {
           program_.tensors.push_back(dense_global_buffer("a", product.a.scalar, {1}));
         } else if (program_.tensors.empty()) {
-          a_ = input(operands, "a", config_.swapped ? p.b : p.a, a_sizes);
+          a_ = operands.readable("a", config_.swapped ? p.b : p.a, a_sizes[0], a_sizes[1], forms[0]);
         }
         Factor& factor = part.factors.emplace_back(Factor{.activation = product.activation});
-        factor.b = input(weights, "b", config_.swapped ? p.a : p.b, sides_(product.k, product.n));
+        const Shape b_sizes = sides_(product.k, product.n);
+        factor.b = weights.readable("b", config_.swapped ? p.a : p.b, b_sizes[0], b_sizes[1], forms[1]);
+        factor.given_b = program_.tensors.back();
         if (!given.epilogue) factor.c = program_.tensors.emplace_back(operands.tensor("c", p.c, p.m, p.n, true));
         if (p.bias) factor.bias = program_.tensors.emplace_back(operands.bias(*p.bias, p.m, p.n));
       }
@@ -144,14 +150,15 @@ class GemmWriter {
     const int64_t count = std::ssize(parts_.front().factors);
     // The host's micro-kernel reads a tile where it lies in memory, which it could not do with halves.
     const int64_t together = target_.is_sequential() ? 1 : count;
-    a_tile_ = shared_buffer("a_tile", first_.a.scalar, sides_(rows_, int64_t{config_.tile_k}));
+    a_tile_ = shared_buffer("a_tile", operand_, sides_(rows_, tile_depth_));
+    const Scalar sums = is_integer(operand_) && !fusion_.multiply ? Scalar::I32 : accumulator_;
     for (int64_t product = 0; product < count; ++product) {
       if (product % together != 0) {
         shares_.push_back({shares_.back().b_tile, shares_.back().sums, product * columns_});
         continue;
       }
-      shares_.push_back({shared_buffer("b_tile", first_.a.scalar, sides_(int64_t{config_.tile_k}, columns_ * together)),
-                         fragment_buffer("sums", accumulator_, sides_(rows_, columns_ * together))});
+      shares_.push_back({shared_buffer("b_tile", operand_, sides_(tile_depth_, columns_ * together)),
+                         fragment_buffer("sums", sums, sides_(rows_, columns_ * together))});
     }
   }
 
@@ -191,9 +198,9 @@ class GemmWriter {
   void multiply(const GemmWork& work, const Part& part, const Exprs& origin) {
     const Expr matrix =
         fusion_.pick_b ? k_.let("matrix", fusion_.pick_b(origin[0]), Bounds{0, Arguments::kLargestSize}) : origin[0];
-    const Shape extents = sides_(int64_t{config_.tile_k}, columns_);
+    const Shape extents = sides_(tile_depth_, columns_);
     k_.pipelined(work.first_step, work.end_step, config_.stages, [&](const Expr& step) {
-      const Expr depth = step * config_.tile_k;
+      const Expr depth = step * tile_depth_;
       if (!config_.swapped) load_a(origin, depth);
       for (size_t i = 0; i < shares_.size(); ++i) {
         k_.copy(box(part.factors[i].b, matrix, sides_(depth, origin[2]), extents),
@@ -203,12 +210,36 @@ class GemmWriter {
       for (const Share& share : shares_) {
         if (share.first_column != 0) continue;
         const std::vector<Buffer> tiles = sides_(a_tile_, share.b_tile);
-        k_.gemm(tiles[0], tiles[1], share.sums, {.accumulate = step > work.first_step});
+        add_step({tiles[0], tiles[1], share.sums, depth, step > work.first_step, origin, config_.swapped ? 1 : 0});
       }
     });
   }
 
+  void add_step(const GemmStep& step) {
+    if (config_.in_pieces) return multiply_pieces(k_, step);
+    if (fusion_.multiply) return fusion_.multiply(k_, step);
+    k_.gemm(step.left, step.right, step.sums, {.accumulate = step.continues});
+  }
+
+  void settle(const Part& part, const Exprs& origin) {
+    const auto element = [&](const Buffer& matrices, const Exprs& at, const Expr& is_wanted) {
+      return load(matrices, {batch_in(matrices, origin[0]), at[0], at[1]}, is_wanted);
+    };
+    const Buffer& a = program_.tensors.front();
+    settle_pieces(k_, shares_.front().sums, a->shape[config_.swapped ? 1 : 2], [&](const Exprs& at, const Expr& along) {
+      const Exprs own = sides_(at[0], at[1]);
+      Expr b;
+      for (const auto& [factor, share] : std::views::zip(part.factors, shares_)) {
+        const Expr column = own[1] - share.first_column;
+        const Expr value = element(factor.given_b, sides_(along, origin[2] + column), column >= 0 && column < columns_);
+        b = b.defined() ? select(column >= 0, value, b) : value;
+      }
+      return Exprs{element(a, sides_(origin[1] + own[0], along), true), b};
+    });
+  }
+
   void finish(const Part& part, const Exprs& origin) {
+    if (config_.in_pieces) settle(part, origin);
     k_.parallel(sides_(rows_, columns_), [&](const Exprs& at) {
       const Exprs own = sides_(at[0], at[1]);
       const auto place = [&](const Expr& column) {
@@ -221,6 +252,7 @@ class GemmWriter {
         const Expr column =
             is_constant(shift, 0) ? own[1] : minimum(maximum(own[1] + cast(Scalar::I32, shift), 0), columns_ - 1);
         Expr sum = load(shares_[product].sums, sides_(own[0], column + shares_[product].first_column));
+        if (fusion_.factor) sum = cast(accumulator_, sum) * fusion_.factor(origin[1] + own[0], origin[2] + column);
         if (factor.bias) sum = k_.let("biased", sum + cast(accumulator_, broadcast_load(factor.bias, place(column))));
         return activate(factor.activation, sum);
       };
@@ -236,7 +268,9 @@ class GemmWriter {
   Arguments arguments_;
   const GemmProblem& first_;
   Sides sides_;
+  Scalar operand_;  // of the tiles
   Scalar accumulator_;
+  int64_t tile_depth_;
   // Of each product in a tile.
   int64_t rows_;
   int64_t columns_;
@@ -266,6 +300,10 @@ GemmProblem joint_problem(const GemmFusion& fusion, const Target& target) {
 }
 
 GemmProgram build_gemm(const GemmFusion& fusion, GemmConfig config, const Target& target) {
+  const bool splits = fusion.parts.front().products.front().a.scalar == Scalar::F32 && !target.is_sequential();
+  if (config.in_pieces && (!splits || fusion.a_panel || fusion.pick_b)) {
+    fail("in_pieces is only for float32 operands that a GPU reads from memory as they are");
+  }
   make_room(config, fusion, target);
   GemmProgram result;
   GemmWriter(fusion, config, target, result).write();

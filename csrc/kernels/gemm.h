@@ -23,7 +23,7 @@ struct Matrices {
   bool operator==(const Matrices&) const = default;
 };
 
-// batch, m and n are positive; k may be zero. a and b have one type.
+// batch, m and n are positive; k may be zero. a and b have one type, or are both 8-bit floats.
 struct GemmProblem {
   int64_t batch = 1;
   int64_t m = 0;
@@ -35,6 +35,9 @@ struct GemmProblem {
   std::optional<Matrices> bias;  // m x n
   Activation activation = Activation::None;
   int width_unit = 1;  // what a tile's extent along n must be a multiple of: a power of two up to 128
+  // Unless zero, the sums of each step leave the matrix unit for a second set of registers, and a step divides this.
+  int64_t longest_step = 0;
+  bool may_split = true;  // whether float32 operands may be cut into pieces beforehand
 
   bool operator==(const GemmProblem&) const = default;
 };
@@ -53,6 +56,7 @@ struct GemmConfig {
   // How many clusters share the steps along k of the tiles that do not fill a wave; 0 keeps tiles whole. A multiple of
   // those tiles' count is split-K, anything else stream-K.
   int sharers = 0;
+  bool in_pieces = false;  // see gemm_pieces.h
 
   bool operator==(const GemmConfig&) const = default;
 };

@@ -15,7 +15,12 @@ struct Field {
   int least;
 };
 
-constexpr std::string_view kSwapped = "swapped";
+struct Flag {
+  std::string_view name;
+  bool GemmConfig::* member;
+};
+
+constexpr auto kFlags = std::to_array<Flag>({{"swapped", &GemmConfig::swapped}, {"in_pieces", &GemmConfig::in_pieces}});
 constexpr auto kFields = std::to_array<Field>({{"tile_m", &GemmConfig::tile_m, 1},
                                                {"tile_n", &GemmConfig::tile_n, 1},
                                                {"tile_k", &GemmConfig::tile_k, 1},
@@ -34,13 +39,14 @@ void set_field(GemmConfig& config, std::string_view setting) {
   int value = -1;
   const char* const end = std::from_chars(digits.begin(), digits.end(), value).ptr;
   const auto* const field = std::ranges::find(kFields, name, &Field::name);
-  if (field == kFields.end() && name != kSwapped) fail("a GEMM configuration has no field '{}'", name);
-  const int least = name == kSwapped ? 0 : field->least;
+  const auto* const flag = std::ranges::find(kFlags, name, &Flag::name);
+  if (field == kFields.end() && flag == kFlags.end()) fail("a GEMM configuration has no field '{}'", name);
+  const int least = flag != kFlags.end() ? 0 : field->least;
   if (end != digits.end() || value < least || value > kLargestField) {
     fail("{} must be a whole number from {} to {}, not '{}'", name, least, kLargestField, digits);
   }
-  if (name == kSwapped) {
-    config.swapped = value != 0;
+  if (flag != kFlags.end()) {
+    config.*flag->member = value != 0;
   } else {
     config.*field->member = value;
   }
@@ -51,7 +57,9 @@ void set_field(GemmConfig& config, std::string_view setting) {
 std::string to_string(const GemmConfig& config) {
   std::string text;
   for (const Field& field : kFields) text += format("{}={} ", field.name, config.*field.member);
-  return text + format("{}={}", kSwapped, config.swapped ? 1 : 0);
+  for (const Flag& flag : kFlags) text += format("{}={:d} ", flag.name, config.*flag.member);
+  text.pop_back();
+  return text;
 }
 
 GemmConfig parse_gemm_config(std::string_view text) {

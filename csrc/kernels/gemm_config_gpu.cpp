@@ -4,10 +4,10 @@
 #include <array>
 #include <limits>
 #include <span>
-#include <tuple>
 
 #include "kernels/gemm_config.h"
 #include "kernels/gemm_operands.h"
+#include "kernels/gemm_pieces.h"
 #include "kernels/gemm_schedule.h"
 
 namespace tile {
@@ -34,6 +34,7 @@ struct Tile {
   int traits = kPlain;
 };
 
+// These two are for 16-bit operands. 8-bit ones are twice as deep.
 constexpr auto kWarpgroupTiles = std::to_array<Tile>({
     {128, 256, 64, kPairDown},
     {128, 240, 64, kPairDown},
@@ -81,6 +82,9 @@ constexpr auto kFloatTiles =
 constexpr auto kDoubleTiles =
     std::to_array<Tile>({{64, 128, 8}, {64, 64, 16, kSharing}, {64, 16, 16, kSwapped | kSharing}});
 
+constexpr auto kPieceTiles = std::to_array<Tile>(
+    {{128, 128, 32, kPairDown}, {128, 128, 32, kPairDown | kSharing}, {64, 128, 32, kSharing}, {64, 64, 32, kSharing}});
+
 GemmConfig configured(const Tile& tile, int element_bytes, bool by_warpgroups, const Target& target) {
   const auto has = [&](Trait trait) { return (tile.traits & trait) != 0; };
   GemmConfig config{.tile_m = tile.m,
@@ -101,22 +105,26 @@ GemmConfig configured(const Tile& tile, int element_bytes, bool by_warpgroups, c
   // Stages get what the barriers and two strips of the output leave.
   constexpr int64_t kMostStages = 16;
   constexpr int64_t kBarrierBytes = 256;
+  constexpr int64_t kResultBytes = 2;
   config.threads = 2 * tile.m;
   const int64_t strips = tile.n <= 32 ? 0 : std::min(tile.n, tile.n % 64 == 0 ? 128 : 64);
-  config.stages =
-      static_cast<int>(std::min((budget - kBarrierBytes - strips * tile.m * element_bytes) / stage_bytes, kMostStages));
+  const int64_t strip_bytes = strips * tile.m * kResultBytes;
+  config.stages = static_cast<int>(std::min((budget - kBarrierBytes - strip_bytes) / stage_bytes, kMostStages));
   return config;
 }
 
 std::vector<GemmConfig> catalogue(const GemmProblem& problem, const Target& target) {
   const int bytes = byte_size(problem.a.scalar);
-  const bool by_warpgroups = bytes == 2 && target.bulk_copy;
+  const bool by_warpgroups = bytes <= 2 && target.bulk_copy;
   std::span<const Tile> tiles = bytes == 4 ? kFloatTiles : kDoubleTiles;
-  if (bytes == 2) tiles = by_warpgroups ? std::span<const Tile>(kWarpgroupTiles) : kWaveTiles;
+  if (bytes <= 2) tiles = by_warpgroups ? std::span<const Tile>(kWarpgroupTiles) : kWaveTiles;
   std::vector<GemmConfig> configs;
   for (Tile tile : tiles) {
     if ((tile.traits & kSwapped) != 0) tile.m = std::max(tile.m, problem.width_unit);
     if ((tile.traits & kSwapped) == 0 && tile.n % problem.width_unit != 0) continue;
+    if (bytes == 1) tile.k *= 2;
+    // Integer products grow along n by 16.
+    if (is_integer(problem.a.scalar) && tile.n % 16 != 0) continue;
     const GemmConfig config = configured(tile, bytes, by_warpgroups, target);
     // Where tile_n is the contiguous side, it must make rows wide enough to swizzle and to copy quickly.
     const bool n_major = config.swapped ? is_column_major(problem.a) : !is_column_major(problem.b);
@@ -125,23 +133,38 @@ std::vector<GemmConfig> catalogue(const GemmProblem& problem, const Target& targ
   return configs;
 }
 
+// Keeps those with room for a second set of sums, and makes their steps short enough.
+void fit_longest_step(std::vector<GemmConfig>& configs, int64_t longest, const Target& target) {
+  constexpr int kOtherRegisters = 48;
+  std::erase_if(configs, [&](const GemmConfig& config) {
+    const int sums = config.tile_m * config.tile_n / config.threads;
+    const int needed = (config.sharers != 0 ? 3 : 2) * sums + kOtherRegisters;
+    return needed > target.register_budget(config.threads, config.blocks_per_unit);
+  });
+  for (GemmConfig& config : configs) {
+    if (config.tile_k <= longest) continue;
+    if (target.bulk_copy) config.stages *= config.tile_k / static_cast<int>(longest);
+    config.tile_k = static_cast<int>(longest);
+  }
+}
+
 struct Choice {
   size_t index = 0;
   int sharers = 0;
+  double time = std::numeric_limits<double>::infinity();
 };
 
 Choice cheapest(const GemmProblem& problem, const std::vector<GemmConfig>& configs, const Target& target) {
   constexpr int64_t kMostParts = 16;
   const GemmProblem flipped = transposed(problem);
   Choice best;
-  double lowest = std::numeric_limits<double>::infinity();
   for (size_t index = 0; index < configs.size(); ++index) {
     GemmConfig config = configs[index];
     const GemmProblem& oriented = config.swapped ? flipped : problem;
     const auto consider = [&](int64_t sharers) {
       config.sharers = static_cast<int>(sharers);
       const double time = estimate_gemm_time(oriented, config, target);
-      if (time < lowest) std::tie(best, lowest) = std::pair(Choice{index, config.sharers}, time);
+      if (time < best.time) best = {index, config.sharers, time};
     };
     consider(config.sharers);
     if (config.sharers == 0) continue;
@@ -167,14 +190,54 @@ std::vector<GemmConfig> menu_for_weight(GemmProblem problem, const std::vector<G
   return menu;
 }
 
+// Priced as the 16-bit product with as much arithmetic, after a pass over both operands.
+std::pair<GemmConfig, double> cheapest_in_pieces(GemmProblem problem, const Target& target) {
+  constexpr double kPerNumberSplit = 4e-6;
+  constexpr double kLaunches = 4;
+  const auto numbers = [&](const Matrices& matrices, int64_t lines) {
+    return static_cast<double>((matrices.batch_stride == 0 ? 1 : problem.batch) * lines * problem.k);
+  };
+  const double splitting =
+      kLaunches + kPerNumberSplit * (numbers(problem.a, problem.m) + numbers(problem.b, problem.n));
+  problem.a.scalar = problem.b.scalar = kPieceScalar;
+  problem.k *= kPieceProducts;
+  std::vector<GemmConfig> configs;
+  for (const Tile& tile : kPieceTiles) {
+    if (tile.n % problem.width_unit != 0) continue;
+    configs.push_back(configured(tile, kPieces * byte_size(kPieceScalar), true, target));
+    configs.back().tile_k *= kPieceProducts;
+  }
+  const Choice choice = cheapest(problem, configs, target);
+  GemmConfig config = configs[choice.index];
+  config.tile_k /= kPieceProducts;
+  config.sharers = choice.sharers;
+  config.in_pieces = true;
+  return {config, splitting + choice.time};
+}
+
+// As the product will see its operands, which may be copies.
+GemmProblem as_multiplied(GemmProblem problem, const Target& target) {
+  problem.a.scalar = problem.b.scalar = multiplied_as(problem, target);
+  if (byte_size(problem.a.scalar) > 1) return problem;
+  problem.a.row_stride = problem.b.column_stride = std::max<int64_t>(problem.k, 2);
+  problem.a.column_stride = problem.b.row_stride = 1;
+  return problem;
+}
+
 }  // namespace
 
-GemmConfig choose_gpu_gemm_config(const GemmProblem& problem, const Target& target) {
+GemmConfig choose_gpu_gemm_config(const GemmProblem& given, const Target& target) {
+  const GemmProblem problem = as_multiplied(given, target);
   std::vector<GemmConfig> configs = catalogue(problem, target);
+  if (problem.longest_step != 0) fit_longest_step(configs, problem.longest_step, target);
   // A column-major a is a weight's gradient, whose rows do not change from call to call.
   if (configs.size() > kMostKernelsPerWeight && !is_column_major(problem.a))
     configs = menu_for_weight(problem, configs, target);
   const Choice choice = cheapest(problem, configs, target);
+  // Without warpgroup instructions, six 16-bit products may be no quicker than one plain one.
+  if (problem.a.scalar == Scalar::F32 && problem.may_split && target.bulk_copy) {
+    if (const auto [config, time] = cheapest_in_pieces(problem, target); time < choice.time) return config;
+  }
   GemmConfig config = configs[choice.index];
   config.sharers = choice.sharers;
   return config;

@@ -52,6 +52,7 @@ int width_for(int height, const GemmProblem& problem, const Target& target) {
 }
 
 int depth_for(int height, int width, const GemmProblem& problem) {
+  if (problem.longest_step != 0) return static_cast<int>(problem.longest_step);
   const bool b_follows_k = is_column_major(problem.b);
   const bool takes_dot_products = b_follows_k && height <= serial::kFewRows;
   int deepest = kPackedBytes / (width * std::max(byte_size(problem.b.scalar), 4));
@@ -65,9 +66,9 @@ int depth_for(int height, int width, const GemmProblem& problem) {
 }  // namespace
 
 GemmConfig choose_host_gemm_config(const GemmProblem& problem, const Target& target) {
+  const Scalar sums = byte_size(problem.a.scalar) == 1 ? Scalar::F32 : problem.a.scalar;
   // Lanes lie along n, and too few columns would leave most of them idle.
-  const bool swapped =
-      problem.width_unit == 1 && problem.n < std::min(problem.m, serial::lanes_of(problem.a.scalar, target));
+  const bool swapped = problem.width_unit == 1 && problem.n < std::min(problem.m, serial::lanes_of(sums, target));
   const GemmProblem p = swapped ? transposed(problem) : problem;
   const int height = cheapest(kHeights, kHeights.back(),
                               [&](int rows) { return cost(p, p.m, rows, width_for(rows, p, target), target); });

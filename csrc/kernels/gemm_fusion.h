@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "kernels/gemm.h"
+#include "kernels/gemm_step.h"
 
 namespace tile {
 
@@ -32,6 +33,11 @@ struct GemmFusion {
   // Optional: each block starts by computing all of a into this shared vector, where it lies with a's strides.
   Buffer a_panel;
   std::function<void(Builder&)> fill_panel;
+
+  // Optional: adds a step's product to the sums, which are then f32.
+  std::function<void(Builder&, const GemmStep&)> multiply;
+  // Optional: what a finished sum is multiplied by.
+  std::function<Expr(const Expr& row, const Expr& column)> factor;
 };
 
 // The plain problem that costs as much, for which to choose the configuration.

@@ -1,6 +1,10 @@
 #include "kernels/gemm_operands.h"
 
+#include <algorithm>
+#include <ranges>
 #include <utility>
+
+#include "kernels/gemm_pieces.h"
 
 namespace tile {
 namespace {
@@ -14,20 +18,40 @@ Matrices flipped(Matrices matrices) {
   return matrices;
 }
 
-Kernel repack(const Buffer& from, const Buffer& to, int inner) {
-  constexpr int64_t kLines = 4;
-  constexpr int64_t kLineLength = 512;
-  const int outer = 3 - inner;
-  const Expr across = ceil_div(to->shape[inner], kLineLength);
-  const Expr down = ceil_div(to->shape[outer], kLines);
+// `sizes` are those of `from`, with the padding that `to` has. `inner` is the contiguous dimension of each.
+Kernel repack(const Buffer& from, const Buffer& to, const Exprs& sizes, std::pair<int, int> inner,
+              const OperandForm& form) {
+  const bool turns = inner.first != inner.second;
+  const int along = inner.second;
+  const int outer = 3 - along;
+  Shape extents(3, 1);
+  extents[outer] = turns ? 128 : 4;
+  extents[along] = turns ? 128 : 512;
+  const Expr across = ceil_div(sizes[along], extents[along]);
+  const Expr down = ceil_div(sizes[outer], extents[outer]);
   Exprs origin = {block_index() / across / down, 0, 0};
-  origin[outer] = block_index() / across % down * kLines;
-  origin[inner] = block_index() % across * kLineLength;
-  Shape extents = {1, kLines, kLines};
-  extents[inner] = kLineLength;
+  origin[outer] = block_index() / across % down * extents[outer];
+  origin[along] = block_index() % across * extents[along];
   Builder b;
-  b.copy({from, origin, extents}, {to, origin, extents});
-  return {.name = "gemm_repack", .grid = {to->shape[0] * down * across, 1, 1}, .threads = 256, .body = b.finish()};
+  if (form.piece_depth != 0) {
+    b.parallel({extents[outer], extents[along]}, [&](const Exprs& own) {
+      Exprs at = origin;
+      at[outer] = at[outer] + own[0];
+      at[along] = at[along] + own[1];
+      const Expr depth = at[form.k_dim];
+      for (const auto& [index, piece] : std::views::enumerate(pieces_of(b, load(from, at)))) {
+        at[form.k_dim] = depth + (depth / form.piece_depth * (kPieces - 1) + index) * form.piece_depth;
+        b.store(to, at, piece);
+      }
+    });
+  } else if (turns) {
+    const Buffer tile = shared_buffer("tile", from->scalar, {extents[1], extents[2]});
+    b.copy({from, origin, extents}, tile);
+    b.copy(tile, {to, origin, extents});
+  } else {
+    b.copy({from, origin, extents}, {to, origin, extents});
+  }
+  return {.name = "gemm_repack", .grid = {sizes[0] * down * across, 1, 1}, .threads = 256, .body = b.finish()};
 }
 
 }  // namespace
@@ -44,8 +68,9 @@ GemmProblem transposed(const GemmProblem& problem) {
 
 void settle_unused_strides(GemmProblem& problem) {
   const auto settle = [](Matrices& matrices, int64_t rows, int64_t columns) {
-    if (columns == 1) matrices.column_stride = rows > 1 && matrices.row_stride == 1 ? round_up(rows, 8) : 1;
-    if (rows == 1) matrices.row_stride = matrices.column_stride == 1 ? round_up(columns, 8) : 1;
+    const int64_t unit = std::max<int64_t>(elements_per_vector(matrices.scalar), 8);
+    if (columns == 1) matrices.column_stride = rows > 1 && matrices.row_stride == 1 ? round_up(rows, unit) : 1;
+    if (rows == 1) matrices.row_stride = matrices.column_stride == 1 ? round_up(columns, unit) : 1;
   };
   settle(problem.a, problem.m, problem.k);
   settle(problem.b, problem.k, problem.n);
@@ -65,6 +90,14 @@ bool is_aligned(const Matrices& matrices, int64_t rows, int64_t columns, bool is
   const bool ends_well = (column_major ? rows : columns) % unit == 0 || (target.bulk_copy && !is_output);
   return rows > 0 && columns > 0 && ends_well && matrices.alignment % kAlignment == 0 && by_rows.column_stride == 1 &&
          by_rows.row_stride != 0 && by_rows.row_stride % unit == 0 && matrices.batch_stride % unit == 0;
+}
+
+Scalar multiplied_as(const GemmProblem& problem, const Target& target) {
+  const Scalar scalar = problem.a.scalar;
+  const bool is_native = problem.b.scalar == scalar &&
+                         std::ranges::contains(target.matrix_instructions, scalar, &MatrixInstruction::operand);
+  if (!is_float8(scalar) || is_native) return scalar;
+  return target.is_sequential() ? Scalar::F32 : Scalar::BF16;
 }
 
 Buffer OperandBuilder::tensor(const std::string& name, const Matrices& matrices, int64_t rows, int64_t columns,
@@ -102,26 +135,35 @@ Buffer OperandBuilder::bias(const Matrices& matrices, int64_t rows, int64_t colu
                        aligned ? kAlignment : target_.element_alignment(matrices.scalar));
 }
 
-Buffer OperandBuilder::readable(const Buffer& tensor, const Matrices& matrices, int64_t rows, int64_t columns) {
-  if (target_.masked_vectors || is_aligned(matrices, rows, columns, false, target_)) return tensor;
-  const int inner = is_column_major(matrices) ? 1 : 2;
-  const int outer = 3 - inner;
-  const int64_t unit = elements_per_vector(matrices.scalar);
+Buffer OperandBuilder::readable(const std::string& given_name, const Matrices& matrices, int64_t rows, int64_t columns,
+                                const OperandForm& form) {
+  const bool in_pieces = form.piece_depth != 0;
+  const int given_inner = is_column_major(matrices) ? 1 : 2;
+  // Only wider elements can be turned on their way to a matrix unit.
+  const int inner = byte_size(form.scalar) == 1 ? form.k_dim : given_inner;
+  const bool serves = form.scalar == matrices.scalar && inner == given_inner;
+  const Buffer given = program_.tensors.emplace_back(tensor(given_name, matrices, rows, columns, !serves));
+  if (target_.masked_vectors || (serves && is_aligned(matrices, rows, columns, false, target_))) return given;
+
   // Padded with zeros to whole lines of the cache, and never empty.
   constexpr int64_t kVectorsPerLine = 8;
-  const Shape sizes = {1, std::max<int64_t>(rows, 1), std::max<int64_t>(columns, 1)};
-  const int64_t padded = round_up(sizes[inner], sizes[inner] > kVectorsPerLine * unit ? kVectorsPerLine * unit : unit);
-  const std::string name = tensor->name + "_aligned";
-  const Expr batches = arguments_.size(name + "_batches", matrices.batch_stride == 0 ? 1 : batch_);
-  const Expr lines = arguments_.size(name + "_lines", sizes[outer]);
-  const Expr length = arguments_.size(name + "_length", padded, unit, unit);
-  BufferNode copy = *dense_global_buffer(name, matrices.scalar, {batches, lines, length});
+  const int64_t unit = elements_per_vector(form.scalar);
+  Shape padded = {1, std::max<int64_t>(rows, 1), std::max<int64_t>(columns, 1)};
+  padded[inner] = round_up(padded[inner], padded[inner] > kVectorsPerLine * unit ? kVectorsPerLine * unit : unit);
+  if (in_pieces) padded[form.k_dim] = round_up(padded[form.k_dim], form.piece_depth);
+  const std::string name = given_name + "_aligned";
+  Exprs sizes(3, arguments_.size(name + "_batches", matrices.batch_stride == 0 ? 1 : batch_));
+  sizes[3 - inner] = arguments_.size(name + "_lines", padded[3 - inner]);
+  sizes[inner] = arguments_.size(name + "_length", padded[inner], unit, unit);
+  Exprs shape = sizes;
+  if (in_pieces) shape[form.k_dim] = arguments_.size(name + "_depth", kPieces * padded[form.k_dim], unit, unit);
+  BufferNode copy = *dense_global_buffer(name, form.scalar, {shape[0], shape[3 - inner], shape[inner]});
   if (inner == 1) {
     std::swap(copy.shape[1], copy.shape[2]);
     std::swap(copy.strides[1], copy.strides[2]);
   }
   const Buffer& workspace = program_.workspaces.emplace_back(make_buffer(std::move(copy)));
-  program_.kernels.push_back(repack(tensor, workspace, inner));
+  program_.kernels.push_back(repack(given, workspace, sizes, {given_inner, inner}, form));
   return workspace;
 }
 

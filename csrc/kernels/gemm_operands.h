@@ -19,6 +19,16 @@ bool is_column_major(const Matrices& matrices);
 // Whether the target can move the matrices in its widest pieces.
 bool is_aligned(const Matrices& matrices, int64_t rows, int64_t columns, bool is_output, const Target& target);
 
+// What matrix instructions should be given for the problem's a and b.
+Scalar multiplied_as(const GemmProblem& problem, const Target& target);
+
+// How the product wants an operand.
+struct OperandForm {
+  Scalar scalar = Scalar::F32;
+  int k_dim = 1;
+  int64_t piece_depth = 0;  // unless zero, each run of so many numbers along k is replaced by runs of their pieces
+};
+
 class OperandBuilder {
  public:
   OperandBuilder(Program& program, Arguments& arguments, int64_t batch, const Target& target)
@@ -30,8 +40,9 @@ class OperandBuilder {
   // The same for a bias, which is usually one row or one column.
   Buffer bias(const Matrices& matrices, int64_t rows, int64_t columns);
   // What the product should read: the tensor, or an aligned copy that a kernel of its own makes first. That pays even
-  // for one use, as the product reads each element many times.
-  Buffer readable(const Buffer& tensor, const Matrices& matrices, int64_t rows, int64_t columns);
+  // for one use, as the product reads each element many times. The tensor is added to the program's.
+  Buffer readable(const std::string& name, const Matrices& matrices, int64_t rows, int64_t columns,
+                  const OperandForm& form);
 
  private:
   Program& program_;

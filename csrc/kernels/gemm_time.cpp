@@ -68,7 +68,7 @@ double slowest(std::initializer_list<double> times) {
 // Against warpgroup instructions.
 double arithmetic_slowdown(Scalar operand, const Target& target) {
   if (byte_size(operand) > 2) return 24;
-  return target.bulk_copy ? 1 : 2;
+  return (target.bulk_copy ? 0.5 : 1) * byte_size(operand);
 }
 
 // One operand of a step, seen as `size` x k in tiles of `tile`.

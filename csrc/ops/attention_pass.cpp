@@ -1,21 +1,17 @@
 #include "ops/attention_pass.h"
 
 #include <ATen/EmptyTensor.h>
-#include <c10/util/hash.h>
-
-#include <unordered_map>
 
 #include "ir/text.h"
 #include "kernels/arguments.h"
 #include "ops/launch.h"
+#include "ops/launch_cache.h"
 
 namespace tile {
 namespace {
 
 using at::Tensor;
 using enum AttentionProblem::Role;
-
-constexpr size_t kLaunchesPerThread = 4096;
 
 AttentionOperand operand_of(const Tensor& tensor) {
   const std::optional<Scalar> scalar = scalar_for(tensor.scalar_type());
@@ -32,13 +28,10 @@ struct LaunchKey {
   AttentionProblem problem;
 
   bool operator==(const LaunchKey&) const = default;
-};
-
-struct HashLaunchKey {
-  size_t operator()(const LaunchKey& key) const {
-    const AttentionSizes& sizes = key.problem.sizes;
-    return c10::get_hash(sizes.batch, sizes.heads, sizes.queries, sizes.keys, sizes.all_queries, key.problem.all_keys,
-                         key.problem.options.scale, key.problem.has(kGradQ));
+  size_t hash() const {
+    const AttentionSizes& sizes = problem.sizes;
+    return c10::get_hash(sizes.batch, sizes.heads, sizes.queries, sizes.keys, sizes.all_queries, problem.all_keys,
+                         problem.options.scale, problem.has(kGradQ));
   }
 };
 
@@ -47,23 +40,18 @@ struct BoundAttention {
   std::vector<AttentionProgram::Tensor> tensors;
 };
 
-// Each thread keeps its own, so a repeated call takes no lock. Starting afresh compiles nothing again.
 const BoundAttention& launch_for(const AttentionProblem& problem, Device& device) {
-  thread_local std::unordered_map<LaunchKey, BoundAttention, HashLaunchKey> launches;
-  const LaunchKey key = {&device, problem};
-  if (const auto found = launches.find(key); found != launches.end()) return found->second;
-
-  const AttentionSizes& sizes = problem.sizes;
-  TORCH_CHECK(sizes.heads % sizes.key_heads == 0 && sizes.value_width <= kWidestHead &&
-                  (sizes.width <= kWidestHead || !problem.has(kV)),
-              "tile::attention: k's heads must divide q's, and have a size of at most ", kWidestHead, ".");
-  TORCH_CHECK(std::max(sizes.all_queries, problem.all_keys) <= Arguments::kLargestSize, "tile::attention: there are ",
-              sizes.all_queries, " queries and ", problem.all_keys, " keys for each head, but neither may exceed ",
-              Arguments::kLargestSize, ". Split the batch.");
-  AttentionProgram built = build_attention(problem, device.target());
-  BoundAttention bound = {device.compile(built.program).bind(built.scalars), std::move(built.tensors)};
-  if (launches.size() >= kLaunchesPerThread) launches.clear();
-  return launches.emplace(key, std::move(bound)).first->second;
+  return cached_launch(LaunchKey{&device, problem}, [&] {
+    const AttentionSizes& sizes = problem.sizes;
+    TORCH_CHECK(sizes.heads % sizes.key_heads == 0 && sizes.value_width <= kWidestHead &&
+                    (sizes.width <= kWidestHead || !problem.has(kV)),
+                "tile::attention: k's heads must divide q's, and have a size of at most ", kWidestHead, ".");
+    TORCH_CHECK(std::max(sizes.all_queries, problem.all_keys) <= Arguments::kLargestSize, "tile::attention: there are ",
+                sizes.all_queries, " queries and ", problem.all_keys, " keys for each head, but neither may exceed ",
+                Arguments::kLargestSize, ". Split the batch.");
+    AttentionProgram built = build_attention(problem, device.target());
+    return BoundAttention{device.compile(built.program).bind(built.scalars), std::move(built.tensors)};
+  });
 }
 
 }  // namespace

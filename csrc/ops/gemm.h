@@ -27,6 +27,8 @@ void reduce_to_gemm_problem(const at::Tensor& out, const at::Tensor& a, const at
 GemmConfig gemm_config_for(const GemmProblem& problem, const Target& target);
 // For tests and tuning, on every thread. The text is parse_gemm_config's; nothing restores the cost model.
 void force_gemm_config(const std::optional<std::string>& text);
+// Null, or one address for each configuration. Caches of launches are keyed on it.
+const GemmConfig* forced_gemm_config();
 
 struct GemmResult {
   c10::SymDimVector sizes;

@@ -1,19 +1,15 @@
 // From tensors of any rank to one batch of matrices, and from there to a launch that is kept for next time.
-#include <c10/util/hash.h>
-
 #include <array>
 #include <atomic>
-#include <unordered_map>
 
 #include "kernels/gemm_operands.h"
 #include "ops/gemm.h"
 #include "ops/launch.h"
+#include "ops/launch_cache.h"
 #include "runtime/once_map.h"
 
 namespace tile {
 namespace {
-
-constexpr size_t kLaunchesPerThread = 4096;
 
 OnceMap<std::string, GemmConfig> parsed_configs;
 std::atomic<const GemmConfig*> forced_config = nullptr;
@@ -99,29 +95,21 @@ struct LaunchKey {
   GemmProblem problem;
 
   bool operator==(const LaunchKey&) const = default;
-};
-
-struct HashLaunchKey {
-  size_t operator()(const LaunchKey& key) const {
-    const GemmProblem& p = key.problem;
-    return c10::get_hash(p.batch, p.m, p.n, p.k, p.a.row_stride, p.b.row_stride, key.forced);
+  size_t hash() const {
+    const GemmProblem& p = problem;
+    return c10::get_hash(p.batch, p.m, p.n, p.k, p.a.row_stride, p.b.row_stride, forced);
   }
 };
 
-// Each thread keeps its own, so a repeated call takes no lock. Starting afresh compiles nothing again.
 const Launch& launch_for(const GemmProblem& problem, Device& device) {
-  thread_local std::unordered_map<LaunchKey, std::unique_ptr<Launch>, HashLaunchKey> launches;
-  const LaunchKey key = {&device, forced_config, problem};
-  if (const auto found = launches.find(key); found != launches.end()) return *found->second;
-
-  TORCH_CHECK(std::max({problem.batch, problem.m, problem.n, problem.k}) <= Arguments::kLargestSize,
-              "tile::gemm: the product is ", c10::IntArrayRef({problem.batch, problem.m, problem.k}), " by ",
-              c10::IntArrayRef({problem.batch, problem.k, problem.n}), ", but no size may exceed ",
-              Arguments::kLargestSize, ". Split it.");
-  const GemmProgram gemm = build_gemm(problem, gemm_config_for(problem, device.target()), device.target());
-  std::unique_ptr<Launch> launch = device.compile(gemm.program).bind(gemm.scalars);
-  if (launches.size() >= kLaunchesPerThread) launches.clear();
-  return *launches.emplace(key, std::move(launch)).first->second;
+  return *cached_launch(LaunchKey{&device, forced_config, problem}, [&] {
+    TORCH_CHECK(std::max({problem.batch, problem.m, problem.n, problem.k}) <= Arguments::kLargestSize,
+                "tile::gemm: the product is ", c10::IntArrayRef({problem.batch, problem.m, problem.k}), " by ",
+                c10::IntArrayRef({problem.batch, problem.k, problem.n}), ", but no size may exceed ",
+                Arguments::kLargestSize, ". Split it.");
+    const GemmProgram gemm = build_gemm(problem, gemm_config_for(problem, device.target()), device.target());
+    return device.compile(gemm.program).bind(gemm.scalars);
+  });
 }
 
 }  // namespace
@@ -172,6 +160,8 @@ GemmConfig gemm_config_for(const GemmProblem& problem, const Target& target) {
   const GemmConfig* forced = forced_config;
   return forced != nullptr ? *forced : choose_gemm_config(problem, target);
 }
+
+const GemmConfig* forced_gemm_config() { return forced_config; }
 
 void force_gemm_config(const std::optional<std::string>& text) {
   const auto parse = [&] { return std::make_unique<GemmConfig>(parse_gemm_config(*text)); };
