@@ -70,6 +70,23 @@ def test_products(real_device):
     assert sorted(kernel_names(report)) == ["gemm", "gemm_gelu_relu_silu"]
 
 
+def test_max_autotune_measures_each_product_once(real_device, capsys):
+    def fn(total, x, w):
+        total += (x @ w).relu() + (-x @ w)
+
+    x, w = (torch.randint(-2, 3, shape, device=real_device).half() for shape in [(72, 40), (40, 136)])
+    fn(expected := x.new_ones(72, 136), x, w)
+    state = torch.get_rng_state()
+    for mode, measures in [("reduce-overhead", False), ("max-autotune", True), ("max-autotune-no-cudagraphs", False)]:
+        before = _testing.compile_counts().compiled
+        torch.compile(fn, backend="tile", mode=mode)(total := torch.ones_like(expected), x, w)
+        assert torch.equal(total, expected)
+        progress = capsys.readouterr().err
+        assert ("Tuning products" in progress, "0/1" in progress) == (measures, measures)
+        assert not measures or _testing.compile_counts().compiled >= before + 3
+    assert torch.equal(torch.get_rng_state(), state)
+
+
 def test_products_that_the_gemm_lacks_are_left_to_aten():
     def fn(x, i):
         return torch.addmm(x, x, x, beta=0.5), i @ i

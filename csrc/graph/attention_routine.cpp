@@ -57,7 +57,7 @@ class AttentionRoutine final : public Routine {
     return std::ranges::find(operands_, role, &Operands::value_type::first) - operands_.begin();
   }
 
-  AttentionProblem describe(const Graph& graph, SituationReader& reader) const {
+  AttentionProblem describe(SituationReader& reader) const {
     const auto size = [&](AttentionProblem::Role role, int dim) {
       return reader.value(operands_[place_of(role)].second.sizes[dim]);
     };
@@ -72,7 +72,7 @@ class AttentionRoutine final : public Routine {
                                           .value_width = size(kV, 3)},
                                 .all_keys = size(kK, 2),
                                 .options = options_,
-                                .deterministic = graph.deterministic};
+                                .deterministic = reader.graph().deterministic};
     for (const auto& [role, tensor] : operands_) {
       AttentionOperand& operand =
           problem.operands[role].emplace(AttentionOperand{tensor.scalar, {}, reader.next_alignment()});
@@ -81,12 +81,11 @@ class AttentionRoutine final : public Routine {
     return problem;
   }
 
-  BoundRoutine bind_afresh(const Graph& graph, const Situation& situation) const override {
-    SituationReader reader(graph, situation);
+  BoundRoutine bind_afresh(const Situation& situation, SituationReader& reader) const override {
     const Target& target = situation.device->target();
     Program added;
     Shape values;
-    AttentionProgram built = build_attention(describe(graph, reader), target, [&](AttentionHooks& hooks) {
+    AttentionProgram built = build_attention(describe(reader), target, [&](AttentionHooks& hooks) {
       for (const auto which :
            {Attention::kMaskMod, Attention::kScoreMod, Attention::kScoreSlope, Attention::kKeyCount}) {
         if (hooks_[which] == nullptr) continue;

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "graph/bundles.h"
+#include "graph/pointwise_rules.h"
 
 namespace tile::graph {
 namespace {
@@ -248,6 +249,12 @@ class Grouper {
     second.merged_into = a;
   }
 
+  // As is the empty tensor that a growing cache starts from, which its concatenation leaves out.
+  bool is_needless(const Event& fallback, const std::vector<bool>& is_read) const {
+    const Node& node = lowered_.graph.nodes[fallback.node];
+    return graph::is_pointwise(node) && !is_read[node.results.front().index];
+  }
+
   std::vector<Group> finish() {
     std::erase_if(drafts_, [](const Draft& draft) { return draft.merged_into >= 0; });
     std::ranges::sort(drafts_, std::greater(), &Draft::position);
@@ -259,7 +266,7 @@ class Grouper {
       for (const ValueId id : group.members) {
         if (is_read[id.index] || kind(id) == Kind::Overwrite) group.stored.push_back(id);
       }
-      if (group.fallback == nullptr && group.stored.empty()) continue;
+      if (group.fallback == nullptr ? group.stored.empty() : is_needless(*group.fallback, is_read)) continue;
       for (const ValueId id : group.members) {
         for (const Tracer::Read& read : root(id).reads) is_read[read.storage.index] = true;
       }

@@ -37,6 +37,12 @@ class ProductRoutine final : public Routine {
  public:
   explicit ProductRoutine(Work work) : work_(std::move(work)) {}
 
+  std::optional<GemmProblem> product(const Graph& graph, const Situation& situation) const override {
+    SituationReader reader(graph, situation);
+    const GemmProblem joint = joint_problem(describe(reader), situation.device->target());
+    return joint.batch == 0 || joint.m == 0 || joint.n == 0 ? std::nullopt : std::optional(joint);
+  }
+
  private:
   GemmFusion describe(SituationReader& reader) const {
     const auto matrices = [&](const Strided& tensor, bool has_address = true) {
@@ -60,8 +66,7 @@ class ProductRoutine final : public Routine {
     return fusion;
   }
 
-  BoundRoutine bind_afresh(const Graph& graph, const Situation& situation) const override {
-    SituationReader reader(graph, situation);
+  BoundRoutine bind_afresh(const Situation& situation, SituationReader& reader) const override {
     const Target& target = situation.device->target();
     GemmFusion fusion = describe(reader);
     GemmProblem joint = joint_problem(fusion, target);

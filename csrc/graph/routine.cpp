@@ -37,9 +37,8 @@ class NestRoutine final : public Routine {
     return program;
   }
 
-  BoundRoutine bind_afresh(const Graph& graph, const Situation& situation) const override {
+  BoundRoutine bind_afresh(const Situation& situation, SituationReader& reader) const override {
     Device& device = *situation.device;
-    SituationReader reader(graph, situation);
     BoundRoutine bound;
     Variants variants;
     Shape scalars;
@@ -72,9 +71,16 @@ class NestRoutine final : public Routine {
 
 std::shared_ptr<const BoundRoutine> Routine::bind(const Graph& graph, const Situation& situation) const {
   const std::scoped_lock lock(mutex_);
-  if (last_situation_ != situation) {
-    last_bound_ = std::make_shared<const BoundRoutine>(bind_afresh(graph, situation));
-    last_situation_ = situation;
+  Situation rest = situation;
+  rest.symbols.clear();
+  const auto has_changed = [&](const auto& size) {
+    return graph.evaluate(size.first, situation.symbols) != size.second;
+  };
+  if (last_situation_ != rest || std::ranges::any_of(last_sizes_, has_changed)) {
+    SituationReader reader(graph, situation);
+    last_bound_ = std::make_shared<const BoundRoutine>(bind_afresh(situation, reader));
+    last_situation_ = std::move(rest);
+    last_sizes_ = reader.sizes_read();
   }
   return last_bound_;
 }
@@ -93,7 +99,13 @@ void KernelCall::add(const TracedNest& traced) {
   signature += "\nnest " + traced.signature;
 }
 
-Shape SituationReader::strides(const Strided& tensor) const {
+int64_t SituationReader::evaluate(const Expr& size) {
+  const int64_t value = graph_.evaluate(size, situation_.symbols);
+  if (size->op != Op::Constant) sizes_read_.emplace_back(size, value);
+  return value;
+}
+
+Shape SituationReader::strides(const Strided& tensor) {
   Shape strides;
   for (int dim = 0; dim < tensor.rank(); ++dim) {
     strides.push_back(value(tensor.sizes[dim]) == 1 ? 0 : value(tensor.strides[dim]));
@@ -106,8 +118,7 @@ NestProblem SituationReader::next_nest(const TracedNest& traced, Shape& scalars)
   while (problem.alignments.size() < traced.addresses.size()) problem.alignments.push_back(next_alignment());
   for (const Argument& parameter : traced.parameters) {
     const auto* size = parameter.as<Expr>();
-    problem.parameters.push_back(size != nullptr ? graph_.evaluate(*size, situation_.symbols)
-                                                 : situation_.numbers[numbers_++]);
+    problem.parameters.push_back(size != nullptr ? evaluate(*size) : situation_.numbers[numbers_++]);
   }
   std::ranges::copy(problem.parameters, std::back_inserter(scalars));
   return problem;

@@ -34,17 +34,25 @@ struct BoundRoutine {
   std::vector<Tensor> tensors;     // follows Program::tensors
 };
 
+class SituationReader;
+
 class Routine {
  public:
   virtual ~Routine() = default;
   // Compiles if need be. May be called from several threads at once.
   std::shared_ptr<const BoundRoutine> bind(const Graph& graph, const Situation& situation) const;
+  // What it would ask Situation::choose_gemm about.
+  virtual std::optional<GemmProblem> product(const Graph& /*graph*/, const Situation& /*situation*/) const {
+    return {};
+  }
 
  private:
-  virtual BoundRoutine bind_afresh(const Graph& graph, const Situation& situation) const = 0;
+  // Learns sizes only from the reader.
+  virtual BoundRoutine bind_afresh(const Situation& situation, SituationReader& reader) const = 0;
 
   mutable std::mutex mutex_;
-  mutable Situation last_situation_;
+  mutable Situation last_situation_;  // without its symbols, of which a routine depends on few
+  mutable std::vector<std::pair<Expr, int64_t>> last_sizes_;
   mutable std::shared_ptr<const BoundRoutine> last_bound_;
 };
 
@@ -68,16 +76,23 @@ class SituationReader {
  public:
   SituationReader(const Graph& graph, const Situation& situation) : graph_(graph), situation_(situation) {}
 
-  int64_t value(const Size& size) const { return graph_.evaluate(size.expr(), situation_.symbols); }
+  const Graph& graph() const { return graph_; }
+  // Those that it was asked for and that can change, with their values.
+  const std::vector<std::pair<Expr, int64_t>>& sizes_read() const { return sizes_read_; }
+
+  int64_t value(const Size& size) { return evaluate(size.expr()); }
   // Zero along a dimension of size 1.
-  Shape strides(const Strided& tensor) const;
+  Shape strides(const Strided& tensor);
   int64_t next_alignment() { return situation_.alignments[addresses_++]; }
   // Also appends the values of its parameters to `scalars`.
   NestProblem next_nest(const TracedNest& traced, Shape& scalars);
 
  private:
+  int64_t evaluate(const Expr& size);
+
   const Graph& graph_;
   const Situation& situation_;
+  std::vector<std::pair<Expr, int64_t>> sizes_read_;
   size_t addresses_ = 0;
   size_t numbers_ = 0;
 };

@@ -76,4 +76,14 @@ GemmConfig choose_gemm_config(const GemmProblem& problem, const Target& target) 
   return target.is_sequential() ? choose_host_gemm_config(problem, target) : choose_gpu_gemm_config(problem, target);
 }
 
+std::vector<GemmConfig> gemm_candidates(const GemmProblem& problem, const Target& target) {
+  constexpr size_t kMostCandidates = 8;
+  const auto rank = target.is_sequential() ? rank_host_gemm_configs : rank_gpu_gemm_configs;
+  std::vector candidates = {choose_gemm_config(problem, target)};
+  for (const GemmConfig& config : rank(problem, target)) {
+    if (candidates.size() < kMostCandidates && !std::ranges::contains(candidates, config)) candidates.push_back(config);
+  }
+  return candidates;
+}
+
 }  // namespace tile

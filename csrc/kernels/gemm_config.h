@@ -11,4 +11,10 @@ double estimate_gemm_time(const GemmProblem& problem, const GemmConfig& config, 
 GemmConfig choose_gpu_gemm_config(const GemmProblem& problem, const Target& target);
 GemmConfig choose_host_gemm_config(const GemmProblem& problem, const Target& target);
 
+// A few that are worth measuring. The cost model's choice comes first.
+std::vector<GemmConfig> gemm_candidates(const GemmProblem& problem, const Target& target);
+// For that, the likeliest first.
+std::vector<GemmConfig> rank_gpu_gemm_configs(const GemmProblem& problem, const Target& target);
+std::vector<GemmConfig> rank_host_gemm_configs(const GemmProblem& problem, const Target& target);
+
 }  // namespace tile

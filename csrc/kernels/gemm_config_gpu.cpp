@@ -243,4 +243,13 @@ GemmConfig choose_gpu_gemm_config(const GemmProblem& given, const Target& target
   return config;
 }
 
+std::vector<GemmConfig> rank_gpu_gemm_configs(const GemmProblem& problem, const Target& target) {
+  std::vector<GemmConfig> configs = catalogue(problem, target);
+  for (GemmConfig& config : configs) config.sharers = cheapest(problem, {config}, target).sharers;
+  std::ranges::stable_sort(configs, {}, [&](const GemmConfig& config) {
+    return estimate_gemm_time(config.swapped ? transposed(problem) : problem, config, target);
+  });
+  return configs;
+}
+
 }  // namespace tile

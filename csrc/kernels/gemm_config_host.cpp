@@ -81,4 +81,23 @@ GemmConfig choose_host_gemm_config(const GemmProblem& problem, const Target& tar
           .swapped = swapped};
 }
 
+// The chosen tile, and those that are one step away from it in height or width.
+std::vector<GemmConfig> rank_host_gemm_configs(const GemmProblem& problem, const Target& target) {
+  const GemmConfig chosen = choose_host_gemm_config(problem, target);
+  const GemmProblem p = chosen.swapped ? transposed(problem) : problem;
+  std::vector<GemmConfig> configs;
+  const auto vary = [&](const auto& sizes, int GemmConfig::* side) {
+    const auto at = std::ranges::lower_bound(sizes, chosen.*side) - sizes.begin();
+    for (auto index = std::max<int64_t>(at - 1, 0); index <= at + 1 && index < std::ssize(sizes); ++index) {
+      GemmConfig config = chosen;
+      config.*side = sizes[index];
+      config.tile_k = depth_for(config.tile_m, config.tile_n, p);
+      if (config.tile_n % problem.width_unit == 0) configs.push_back(config);
+    }
+  };
+  vary(kHeights, &GemmConfig::tile_m);
+  vary(kWidths, &GemmConfig::tile_n);
+  return configs;
+}
+
 }  // namespace tile

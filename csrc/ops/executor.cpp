@@ -8,6 +8,7 @@
 #include <future>
 #include <thread>
 
+#include "ops/gemm_tuning.h"
 #include "ops/launch.h"
 #include "ops/segment.h"
 
@@ -136,13 +137,6 @@ class CallbackRunner final : public Executor::Runner {
   Callback callback_;
 };
 
-c10::ScalarType dtype_for(Scalar scalar) {
-  for (int code = 0; code < static_cast<int>(c10::ScalarType::NumOptions); ++code) {
-    if (scalar_for(static_cast<c10::ScalarType>(code)) == scalar) return static_cast<c10::ScalarType>(code);
-  }
-  internal_error("every element type of a graph is one of PyTorch's");
-}
-
 Executor::Layout layout_for(const graph::Strided& tensor) {
   Executor::Layout layout = {dtype_for(tensor.scalar), c10::Device(tensor.device), {}, {},
                              tensor.storage,           tensor.offset.expr()};
@@ -162,6 +156,13 @@ at::Tensor view_of(const at::Tensor& base, c10::IntArrayRef sizes, c10::IntArray
 }
 
 }  // namespace
+
+c10::ScalarType dtype_for(Scalar scalar) {
+  for (int code = 0; code < static_cast<int>(c10::ScalarType::NumOptions); ++code) {
+    if (scalar_for(static_cast<c10::ScalarType>(code)) == scalar) return static_cast<c10::ScalarType>(code);
+  }
+  internal_error("every element type of a graph is one of PyTorch's");
+}
 
 void Frame::define(graph::ValueId id, c10::IValue value) {
   for (const graph::Binding& binding : graph[id].bindings) {
@@ -259,9 +260,7 @@ void Executor::compile_ahead(const Frame& frame) const {
     for (size_t index = next++; index < work.size(); index = next++)
       work[index].first->bind(frame.graph, work[index].second);
   };
-  // Measurements must have the device to themselves.
-  const size_t threads =
-      options_.choose_gemm != nullptr ? 1 : std::min(std::thread::hardware_concurrency(), kMostCompilingThreads);
+  const size_t threads = std::min(std::thread::hardware_concurrency(), kMostCompilingThreads);
   std::vector<std::future<void>> helpers;
   while (helpers.size() + 1 < std::min(threads, work.size()))
     helpers.push_back(std::async(std::launch::async, compile));
@@ -270,6 +269,23 @@ void Executor::compile_ahead(const Frame& frame) const {
 }
 
 void Executor::compile() const { compile_ahead({*this, plan_->graph, {}, plan_->graph.hints}); }
+
+std::vector<std::function<void()>> Executor::measurements() const {
+  const Frame traced = {*this, plan_->graph, {}, plan_->graph.hints};
+  std::vector<std::function<void()>> found;
+  std::set<std::string> seen;
+  for (const graph::Step& step : plan_->steps) {
+    const auto* call = step.as<graph::KernelCall>();
+    if (call == nullptr) continue;
+    const graph::Situation situation = Segment::usual_situation(traced, *call);
+    const std::optional<GemmProblem> problem = call->routine->product(traced.graph, situation);
+    const c10::Device place(call->device);
+    if (problem && needs_tuning(*problem, place) &&
+        seen.insert(tuning_key(*problem, situation.device->target())).second)
+      found.emplace_back([problem = *problem, place] { tune_gemm(problem, place); });
+  }
+  return found;
+}
 
 Stack Executor::run(Stack inputs) const {
   const graph::Graph& graph = plan_->graph;

@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "graph/graph.h"
-#include "kernels/gemm.h"
 
 namespace tile {
 
@@ -25,9 +24,11 @@ using Stack = std::vector<c10::IValue>;
 using Callback = std::function<void(Stack&)>;
 
 struct ExecutorOptions {
-  bool replays = true;  // whether segments of short kernels become device graphs
-  GemmConfig (*choose_gemm)(const GemmProblem&, const Target&) = nullptr;  // in place of the cost model
+  bool replays = true;    // whether segments of short kernels become device graphs
+  bool is_tuned = false;  // whether products take the configurations that measurements have found
 };
+
+c10::ScalarType dtype_for(Scalar scalar);
 
 struct StepSummary {
   std::optional<std::string> kernel;
@@ -46,6 +47,8 @@ class Executor {
   Stack run(Stack inputs) const;
   // Compiles every kernel for the sizes that the graph was traced with, and runs none.
   void compile() const;
+  // One for each of its products that has no winner yet, at those sizes. None may run during a capture.
+  std::vector<std::function<void()>> measurements() const;
   std::vector<StepSummary> summary() const;
   // How many segments of its calls were replayed.
   int64_t replays() const { return replays_; }

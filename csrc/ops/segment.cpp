@@ -7,6 +7,7 @@
 #include <bit>
 
 #include "ops/gemm.h"
+#include "ops/gemm_tuning.h"
 #include "ops/launch.h"
 #include "runtime/replay.h"
 
@@ -109,9 +110,9 @@ Executor::Segment::Segment(const Executor& executor, std::span<const graph::Step
 Executor::Segment::~Segment() = default;
 
 graph::Situation Executor::Segment::usual_situation(const Frame& frame, const KernelCall& call) {
-  const graph::GemmChooser chosen = frame.executor.options_.choose_gemm;
-  graph::Situation situation = {&device_for(c10::Device(call.device)), chosen != nullptr ? chosen : gemm_config_for,
-                                frame.symbols, Shape(call.numbers.size())};
+  const graph::GemmChooser choose = frame.executor.options_.is_tuned ? tuned_gemm_config : gemm_config_for;
+  graph::Situation situation = {&device_for(c10::Device(call.device)), choose, frame.symbols,
+                                Shape(call.numbers.size())};
   for (const graph::Address& address : call.addresses)
     situation.alignments.push_back(alignment_at(nullptr, byte_offset(frame, address)));
   return situation;

@@ -9,6 +9,7 @@ import torch
 from torch._functorch._aot_autograd.schemas import OutputType, PlainTensorMeta
 from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule
+from tqdm import tqdm
 
 from torch_tile import _explain
 from torch_tile._executor import Executor, InternalError
@@ -35,13 +36,22 @@ class CompiledGraph(OutputCode):
     def __call__(self, arguments: Any) -> list[Any]:
         try:
             if self._executor is None:
-                self._executor = self._graph.build(replays=not self._mode.endswith("no-cudagraphs"))
+                self._executor = self._build()
             for runs in _explain.listeners:
                 runs.append(self._executor)
             arguments += self._graph.constants
             return self._executor.run(arguments)
         except InternalError as error:
             raise InternalError(f"{error}\nThis is a fault in torch_tile. {self._save_reproducer()}") from None
+
+    def _build(self) -> Executor:
+        is_tuned = self._mode.startswith("max-autotune")
+        executor = self._graph.build(replays=not self._mode.endswith("no-cudagraphs"), is_tuned=is_tuned)
+        may_measure = is_tuned and not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        if may_measure and (measurements := executor.measurements()):
+            for measure in tqdm(measurements, desc="Tuning products", leave=False):
+                measure()
+        return executor
 
     def call(self, *arguments: Any) -> list[Any]:
         return self(list(arguments))

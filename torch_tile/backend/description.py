@@ -91,7 +91,7 @@ class Description:
         nodes = [node if node.callback is None else replace(node, callback=unknown) for node in self.nodes]
         return replace(self, nodes=nodes, constants=[])
 
-    def build(self, *, replays: bool = True) -> _executor.Executor:
+    def build(self, *, replays: bool = True, is_tuned: bool = False) -> _executor.Executor:
         builder = _executor.GraphBuilder()
         values = [builder.add_value() for _ in self.values]
         sizes: list[_executor.Size] = []
@@ -120,7 +120,7 @@ class Description:
             builder.add_node(
                 node.op, native(node.arguments), native(node.results), effect, node.promoted, node.callback
             )
-        return builder.finish(native(self.outputs), self.deterministic, replays)
+        return builder.finish(native(self.outputs), self.deterministic, replays, is_tuned)
 
 
 def flatten(result: Any, outline: Any) -> list[Any]:

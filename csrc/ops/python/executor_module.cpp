@@ -1,4 +1,5 @@
 // The module torch_tile._executor: builds a graph, and calls its executor without going through the dispatcher.
+#include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Device.h>
@@ -134,10 +135,11 @@ struct GraphBuilder {
     });
   }
 
-  std::unique_ptr<Executor> finish(py::handle outputs, bool deterministic, bool replays) {
+  std::unique_ptr<Executor> finish(py::handle outputs, bool deterministic, bool replays, bool is_tuned) {
     graph.outputs = to_arguments(outputs);
     graph.deterministic = deterministic;
-    return std::make_unique<Executor>(std::exchange(graph, {}), std::exchange(callbacks, {}), ExecutorOptions{replays});
+    return std::make_unique<Executor>(std::exchange(graph, {}), std::exchange(callbacks, {}),
+                                      ExecutorOptions{replays, is_tuned});
   }
 
   graph::Graph graph;
@@ -205,7 +207,8 @@ PYBIND11_MODULE(_executor, module) {
   py::class_<Executor>(module, "Executor")
       .def("run", &run)
       .def("describe", &describe)
-      .def("compile", &Executor::compile)
+      .def("compile", &Executor::compile, py::call_guard<py::gil_scoped_release>())
+      .def("measurements", &Executor::measurements)
       .def("replays", &Executor::replays);
   py::class_<GraphBuilder>(module, "GraphBuilder")
       .def(py::init())
