@@ -34,7 +34,7 @@ class Program:
         self.trains = self.random.random() < 0.25
         self.dynamic = self.random.random() < 0.2
         self.sizes = self.random.sample(SIZES, 3)
-        self.inputs = [self.describe_input() for _ in range(self.random.randint(1, 3))]
+        self.inputs = self.describe_inputs()
         self.lines = []
         self.rerun()
         length = self.random.randint(4, 14)
@@ -45,6 +45,9 @@ class Program:
         results = ", ".join(self.smooth(name) for name in sorted(returned))
         header = f"def program({', '.join(list(self.values)[: len(self.inputs)])}):"
         self.source = "\n    ".join([header, *self.lines, f"return {results}"])
+
+    def describe_inputs(self):
+        return [self.describe_input() for _ in range(self.random.randint(1, 3))]
 
     def describe_input(self):
         shape = self.random.choices(self.sizes, k=self.random.choice([1, 2, 2, 3, 3]))
@@ -240,6 +243,71 @@ class Program:
         return scope["program"]
 
 
+class Layers(Program):
+    """Products of a few weights, with what decoders put around them. Every value but the inputs x2 to x6 is rows."""
+
+    def describe_inputs(self):
+        rows, self.width = self.one_of(1, 1, 2, 4, 9, 40), self.one_of(16, 24, 32, 64)
+        self.trains = False  # the gradients would not be whole numbers
+        dtype = self.one_of(torch.bfloat16, torch.bfloat16, torch.float32)
+        weights, order = [(self.width, self.width)] * 3, self.one_of([0, 1], [1, 0])
+        shapes = [(rows, self.width)] * 2 + weights + [(self.width,), (2, rows, self.width)]
+        orders = [order if 2 <= i < 5 and self.chance(0.9) else range(len(shape)) for i, shape in enumerate(shapes)]
+        return [
+            (shape, dtype, list(order), int(self.chance(0.05))) for shape, order in zip(shapes, orders, strict=True)
+        ]
+
+    def pick(self, suits, otherwise=None):
+        names = [name for name in self.values if name[0] == "v" or name in ("x0", "x1")]
+        return self.one_of(*names[-3:]) if self.chance(0.8) else self.one_of(*names)
+
+    def linear(self, name):
+        weight = self.one_of("x2", "x3", "x4")
+        return self.one_of(f"({name} @ {weight})", f"F.linear({name}, {weight})", f"F.linear({name}, {weight}, x5)")
+
+    def product(self, name, x):
+        return self.one_of(
+            self.linear(name),
+            f"{self.linear(name)}.sign() * {self.linear(name)}",
+            f"{self.linear(name)} + {self.partner(name, x)}",
+            f"torch.cat([{self.linear(name)}[:, 8:], {name} @ x3[:, :8]], 1)",
+        )
+
+    view = product
+
+    def unary(self, name, x):
+        return self.one_of(f"{name}.sign()", f"{name}.clamp(-2, 2) * x5.sign()", f"{name}.relu() % 3")
+
+    def reduction(self, name, x):
+        return self.one_of(
+            f"({name} - {name}.amax(1, keepdim=True)) % 3",
+            f"({name} + {name}.float().sum(1, keepdim=True)).sign().to(x5.dtype)",
+        )
+
+    def rearrangement(self, name, x):
+        run = self.one_of(2, 8, self.width)
+        heads = f"{name}.unflatten(1, (-1, {run}))"
+        return self.one_of(
+            f"torch.cat([-{heads}[..., {run // 2}:], {heads}[..., :{run // 2}]], 2).flatten(1) + {name}",
+            f"{heads}.flip(2).flatten(1) * x5.sign()",
+            f"{name}.roll(1, {self.one_of(0, 1)})",
+        )
+
+    def indexing(self, name, x):
+        return self.one_of(
+            f"x6[{self.one_of(0, 1)}] + {name}",
+            f"torch.bmm({name}[:, None], torch.stack([x2, x3])[x1[:, 0].long() % 2])[:, 0]",
+        )
+
+    def mutation(self, name, x):
+        return self.one_of(
+            f"x6.index_copy_(0, x5[:1].long() % 2, {name}[None])",
+            f"x6[1] = {name}",
+            f"{self.one_of('x0', 'x1')}.add_({name}.sign())",
+            "x2.mul_(-1)",
+        )
+
+
 def tracing_is_right(program, device):
     torch._dynamo.reset()
     try:
@@ -250,9 +318,9 @@ def tracing_is_right(program, device):
     return True
 
 
-def check_seed(seed, device="cpu"):
+def check_seed(seed, device="cpu", kind=Program):
     """False if it fails under aot_eager too, and so says nothing about the backend."""
-    program = Program(seed)
+    program = kind(seed)
     print(f"seed {seed}: dynamic={program.dynamic} trains={program.trains} {program.inputs}\n{program.source}")
     torch._dynamo.reset()
     with torch._dynamo.config.patch(assume_static_by_default=not program.dynamic):
@@ -270,6 +338,7 @@ def main():
     parser.add_argument("seeds", type=int, nargs=2)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--simulate", metavar="CHIP")
+    parser.add_argument("--layers", dest="kind", action="store_const", const=Layers, default=Program)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.compiler.config.force_disable_caches = True
@@ -278,7 +347,7 @@ def main():
         simulation = torch_tile.simulate(options.simulate) if options.simulate else contextlib.nullcontext()
         try:
             with simulation, contextlib.redirect_stdout(io.StringIO()) as described:
-                excused += [] if check_seed(seed, options.device) else [seed]
+                excused += [] if check_seed(seed, options.device, options.kind) else [seed]
         except Exception:
             failures.append(seed)
             print(described.getvalue(), traceback.format_exc(-1)[-900:], flush=True)

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from random_graphs import check_seed
+from random_graphs import Layers, check_seed
 
 import torch_tile
 
@@ -20,6 +20,11 @@ def test_random_graphs(real_device, seed):
 def test_random_graphs_in_the_simulator(seed):
     with torch_tile.simulate("sm_90a" if seed % 2 else "gfx942"):
         assert check_seed(seed)
+
+
+@pytest.mark.parametrize("seed", range(11, 15))
+def test_random_layers(device, seed):
+    assert check_seed(seed, device, Layers)
 
 
 def test_pytorchs_databases(real_device):

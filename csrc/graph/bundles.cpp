@@ -16,8 +16,8 @@ constexpr int64_t kMostProloguePoints = 8192;
 // About one wave of large tiles. Beyond that, siblings lose more by their plainer stores than they save in launches.
 constexpr int64_t kMostSiblingPoints = int64_t{9} << 18;
 constexpr size_t kMostSiblings = 4;
-// Nests up to this size take about as long as their launches.
-constexpr int64_t kMostSharingPoints = int64_t{1} << 20;
+// Nests up to this size spend a good part of their time starting and ending.
+constexpr int64_t kMostSharingPoints = int64_t{1} << 22;
 // Bounds a shared kernel's parameters and time to compile.
 constexpr size_t kMostSharedAccesses = 40;
 constexpr int kMostSharedCost = 400;
@@ -36,13 +36,19 @@ bool is_update(const Definition& definition) {
   return definition.kind == Kind::Scatter || definition.kind == Kind::Overwrite;
 }
 
+// A product without columns is not launched, and would take the rest of its kernel with it.
+bool has_columns(const Lowered& lowered, ValueId product) {
+  return (lowered.layout(product).sizes[2] - 1).is_natural();
+}
+
 // Whether they could be further columns of one product.
 bool are_siblings(const Lowered& lowered, ValueId first, ValueId second) {
   const Product& one = lowered[first].product;
   const Product& other = lowered[second].product;
   const auto follows_k = [&](const Product& product) { return lowered.layout(product.b).strides[1] == 1; };
   const auto follows_n = [&](const Product& product) { return lowered.layout(product.b).strides[2] == 1; };
-  return lowered.storage(one.a) == lowered.storage(other.a) &&
+  return has_columns(lowered, first) && has_columns(lowered, second) &&
+         lowered.storage(one.a) == lowered.storage(other.a) &&
          lowered.layout(one.a).lies_like(lowered.layout(other.a)) && !one.picks && !other.picks &&
          lowered.layout(first).scalar == lowered.layout(second).scalar && follows_k(one) != follows_n(one) &&
          follows_k(one) == follows_k(other) && follows_n(one) == follows_n(other);
@@ -213,7 +219,13 @@ class Bundler {
     const Spans& spans = group.spans;
     return std::ranges::any_of(group.members, reduces) && spans.back().reduced &&
            (spans.size() == 1 || (spans.size() == 2 && fits(spans[0], kMostPrologueRows))) &&
-           fits({points_in(spans)}, kMostProloguePoints);
+           fits({points_in(spans)}, kMostProloguePoints) && has_plain_rows(group);
+  }
+
+  // A view may cut a row into several axes, which one tile cannot hold.
+  bool has_plain_rows(const Group& group) const {
+    const TracedNest traced = trace_group(lowered_, roots_, homes_, group).finish();
+    return std::ranges::count(traced.nest.axes, true, &Nest::Axis::reduced) == 1;
   }
 
   // Whether the products need nothing of what `source` writes but `a`, and that only as their first operand.
@@ -232,7 +244,8 @@ class Bundler {
   // Never takes the draft away, but may take the one that makes its first operand.
   bool take_prologue(Draft& draft) {
     const ValueIds products = products_in(lowered_, draft.first());
-    if (products.empty() || rows_of(draft.first()) > kMostPrologueRows) return false;
+    if (products.empty() || rows_of(draft.first()) > kMostPrologueRows || !has_columns(lowered_, products[0]))
+      return false;
     const Strided& a = lowered_.layout(lowered_[products[0]].product.a);
     if (a.sizes[0] != 1 || a.offset != 0 || !a.count().constant() || !a.dense_order()) return false;
     const auto last = drafts_.end() - static_cast<int>(std::min(kFarthestMove, drafts_.size()));

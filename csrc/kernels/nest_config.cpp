@@ -65,6 +65,7 @@ class Chooser {
 
   NestTiling in_block(int threads) const {
     if (target_.is_sequential()) return tiling();
+    ensure(reduced_ == 1, "a block reduces rows of one axis");
     return {.rows = static_cast<int>(kept_),
             .columns = static_cast<int>(round_up(last_, threads * kRun)),
             .column_threads = threads,
