@@ -90,6 +90,7 @@ WRITTEN = {
     "plain": lambda q, k, v, *_: torch.softmax(q @ k.transpose(2, 3) / 4, -1) @ v,
     "a bias": lambda q, k, v, _, bias: F.softmax((torch.matmul(q, k.mT) + bias) * 0.3, dim=-1).type(v.dtype) @ v,
     "a finite fill": lambda q, k, v, hidden, _: (q @ k.mT).masked_fill(hidden, -1e9).softmax(-1) @ v,
+    "a mild fill": lambda q, k, v, hidden, _: torch.where(hidden[0], q[1] @ k[0, 0].mT, 0.5).softmax(-1) @ v[0],
     "a cap": lambda q, k, v, *_: (torch.tanh(q @ k.mT / 4 / 3) * 3).softmax(-1) @ v,
     "einsum": lambda q, k, v, *_: torch.einsum("bhij,bhjd->bhid", torch.einsum("bhid,bhjd->bhij", q, k).softmax(-1), v),
     "bmm": lambda q, k, v, *_: F.dropout(q[0].bmm(k[0].mT).softmax(2), 0.5, False).bmm(v[1]),
@@ -117,10 +118,31 @@ def test_written_attention_gives_nan_to_a_query_that_sees_nothing(device):
     assert "attention" in kernel_names(report)
 
 
-def test_written_dropout_drops_its_share():
+@pytest.mark.parametrize("fill", [-1e4, torch.finfo(torch.bfloat16).min])
+def test_a_finite_fill_competes_with_the_other_scores(device, fill):
+    def fn(q, k, v, hidden):
+        return (q @ k.mT).float().masked_fill(hidden, fill).softmax(-1).to(v.dtype) @ v
+
+    q, k, v = heads(device, torch.bfloat16, keys=56)
+    q[0, 0], k[0, 0] = -40, 40
+    args = [each.requires_grad_() for each in (q, k, v)]
+    hidden, _ = masks(device, torch.bfloat16)
+    compiled = torch.compile(fn, backend="tile")
+    report = torch_tile._explain.record(lambda: compiled(*args, hidden))
+    assert "attention" in kernel_names(report)
+    exact = fn(*(each.float() for each in args), hidden)
+    for ours, truth in zip(
+        *([y, *torch.autograd.grad(y, args, q.sign())] for y in (report.result, exact)), strict=True
+    ):
+        assert (ours - truth).norm() <= 0.03 * truth.norm()
+
+
+@pytest.mark.parametrize("fill", [-math.inf, -1e9])
+def test_written_dropout_drops_its_share(fill):
     q, k, _ = heads()
     report = torch_tile.explain(
-        lambda v: F.dropout((q @ k.mT * 1e-9).softmax(-1), 0.25) @ v, torch.eye(40).expand(2, 2, -1, -1)
+        lambda v: F.dropout((q @ k.mT * 1e-9).masked_fill(q[..., :1] > 99, fill).softmax(-1), 0.25) @ v,
+        torch.eye(40).expand(2, 2, -1, -1),
     )
     assert "attention" in kernel_names(report)
     assert 0.2 < (report.result == 0).float().mean() < 0.3
@@ -136,7 +158,9 @@ def changes_its_queries(q, k, v):
 NOT_ATTENTION = {
     "its weights are returned": lambda q, k, v: ((weights := (q @ k.mT).softmax(-1)) @ v, weights),
     "another dimension": lambda q, k, v: (q @ k.mT).softmax(-2) @ v,
-    "a mild fill": lambda q, k, v: (q @ k.mT).masked_fill(q[..., :1] > 0, -1.0).softmax(-1) @ v,
+    "a fill and then a bias": lambda q, k, v: (
+        ((q @ k.mT).masked_fill(q[..., :1] > 0, -1) + k[..., :1].mT).softmax(-1) @ v
+    ),
     "weights on the right": lambda q, k, v: v.mT @ (q @ k.mT).softmax(-1),
     "its queries change": changes_its_queries,
 }

@@ -138,7 +138,10 @@ def test_special_values(device):
     x = torch.tensor([[0, -math.inf, 1], [-math.inf] * 3, [math.inf, 0, 1], [math.nan, 0, 1]], device=device)
     target = torch.tensor([1, 0, 1, -100], device=device)
     torch.testing.assert_close(ops.softmax(x), x.softmax(-1), equal_nan=True)
-    losses = [each.cross_entropy(x, target, reduction="none") for each in (ops, Namesakes)]
+    losses = [
+        with_gradients(lambda x, o=o: o.cross_entropy(x, target, reduction="none"), [x.requires_grad_()])
+        for o in (ops, Namesakes)
+    ]
     torch.testing.assert_close(*losses, equal_nan=True)
 
 

@@ -18,7 +18,7 @@ constexpr size_t kMostHookLoads = 3;
 constexpr int64_t kFewestCountedKeys = 2048;
 
 Tracer::Locate inlining(const Lowering& l, const Scores& scores) {
-  const int first = scores.values ? l.definition(*scores.values).node + 1 : 0;
+  const int first = scores.values ? l.definition(*scores.values).node : 0;
   return [&l, first](ValueId id) {
     return l.can_look_through(id) && l.definition(id).node >= first ? std::nullopt : std::optional(id);
   };

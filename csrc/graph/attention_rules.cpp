@@ -1,4 +1,5 @@
-// The two passes of torch.ops.tile.attention, which is what SDPA becomes before it is traced, and of flex_attention.
+// The two passes of torch.ops.tile.attention, which is what SDPA becomes before it is traced, and of its two relatives
+// in torch_tile/backend.
 #include <algorithm>
 #include <cmath>
 
@@ -19,6 +20,7 @@ enum Position : uint8_t {
   kOutAt = 17,
   kGradOutAt = 20,
   kWantsMaskAt = 22,
+  kAbsent,
 };
 
 ValueId rows(Lowering& l, ValueId id) {
@@ -91,9 +93,8 @@ void define_results(Lowering& l, Attention attention, std::initializer_list<Role
 void lower_forward(Lowering& l) { define_results(l, read_call(l, true), {kOut, kLse, kLseRemainder}); }
 
 // The positions are those of kOut, kGradOut, kLse, kGradLse and kLseRemainder.
-void define_gradients(Lowering& l, Attention attention, const std::vector<int>& positions) {
+void define_gradients(Lowering& l, Attention attention, const std::array<int, 5>& positions) {
   for (size_t i = 0; const Role role : {kOut, kGradOut, kLse, kGradLse, kLseRemainder}) {
-    if (i == positions.size()) break;
     const std::optional<ValueId> id = l.optional_tensor(positions[i++]);
     if (!id) continue;
     const bool is_adjacent = l[*id].sizes[2] == 1 || l[*id].strides[2] == 1;
@@ -120,13 +121,33 @@ Attention read_flexible_call(Lowering& l, bool is_forward) {
   return attention;
 }
 
+// q, k, v, which scores are kept, the chance of dropout, the scale, what replaces the other scores, and any seed. The
+// backward pass goes on with out, the lse, its remainder and out's gradient.
+Attention read_filled_call(Lowering& l, bool is_forward) {
+  Attention attention = read_heads(l, is_forward);
+  attention.options = {.scale = l.real(5), .dropout = l.real(4)};
+  if (l.has(7)) attention.operands.emplace_back(kSeed, l.tensor(7));
+  const ValueId values = l.undefined(Scalar::F32, score_sizes(l));
+  const auto hook = [&](Lowering::Elementwise body) {
+    return hook_for(l, l.zip(Scalar::F32, {values, l.tensor(3)}, std::move(body)), {score_sizes(l), values});
+  };
+  attention.hooks[Attention::kScoreMod] =
+      hook([fill = l.real(6)](Tracer&, const Exprs& v) { return select(equal(v[1], 0), fill, v[0]); });
+  if (!is_forward) attention.hooks[Attention::kScoreSlope] = hook([](Tracer&, const Exprs& v) { return v[1]; });
+  return attention;
+}
+
 constexpr Rule kRules[] = {
+    {"tile._filled_forward", "default",
+     [](Lowering& l) { define_results(l, read_filled_call(l, true), {kOut, kLse, kLseRemainder}); }},
+    {"tile._filled_backward", "default",
+     [](Lowering& l) { define_gradients(l, read_filled_call(l, false), {8, 11, 9, kAbsent, 10}); }},
     {"tile._attention_forward", "default", lower_forward},
     {"tile._attention_backward", "default", lower_backward},
     {"tile._flex_forward", "default",
      [](Lowering& l) { define_results(l, read_flexible_call(l, true), {kOut, kLse}); }},
     {"tile._flex_backward", "default",
-     [](Lowering& l) { define_gradients(l, read_flexible_call(l, false), {8, 9, 10, 11}); }},
+     [](Lowering& l) { define_gradients(l, read_flexible_call(l, false), {8, 9, 10, 11, kAbsent}); }},
 };
 
 }  // namespace

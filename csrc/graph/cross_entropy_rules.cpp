@@ -93,7 +93,7 @@ class Loss {
         share = shares ? share + select(is_target, hard, zero(math)) : select(is_target, hard, zero(math));
         total = total + hard;
       }
-      return select(counts, (t.read(odds, at) * total - share) * t.read(change, at), zero(math));
+      return (t.read(odds, at) * total - share) * t.let(select(counts, t.read(change, at), zero(math)));
     });
   }
 

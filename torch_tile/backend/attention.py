@@ -65,6 +65,12 @@ def memory_order(tensor: Tensor) -> list[int]:
     return sorted(range(tensor.dim()), key=lambda dim: -steps[dim])
 
 
+def rows_like(x: Tensor, width: int) -> Tensor:
+    """An empty tensor of heads that lies as `x` does, with adjacent columns."""
+    order = [dim for dim in memory_order(x) if dim != 3]
+    return torch.empty_permuted((*x.shape[:3], width), (*order, 3), dtype=x.dtype, device=x.device)
+
+
 def _forgets_layout(reader: Node, query: Tensor) -> bool:
     """Whether the heads are only put side by side in dense memory, as most models do next."""
     if reader.op != "call_method" or reader.target != "transpose" or reader.args[1:] != (1, 2) or query.dim() != 4:

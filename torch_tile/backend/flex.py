@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.node import map_arg
 
-from torch_tile.backend.attention import memory_order, needs_no_padding
+from torch_tile.backend.attention import needs_no_padding, rows_like
 
 _CALL = "Tensor q, Tensor k, Tensor v, float scale, Tensor scores, Tensor? modified, Tensor? mask"
 torch.library.define("tile::_flex_forward", f"({_CALL}) -> (Tensor, Tensor)")
@@ -27,17 +27,12 @@ torch.library.define(
 )
 
 
-def _rows_like(x: Tensor, width: int) -> Tensor:
-    order = [dim for dim in memory_order(x) if dim != 3]
-    return torch.empty_permuted((*x.shape[:3], width), (*order, 3), dtype=x.dtype, device=x.device)
-
-
 def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return _rows_like(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
+    return rows_like(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
 def _fake_backward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    return tuple(_rows_like(x, x.shape[3]) for x in (q, k, v))
+    return tuple(rows_like(x, x.shape[3]) for x in (q, k, v))
 
 
 torch.library.register_fake("tile::_flex_forward", _fake_forward)

@@ -70,6 +70,7 @@ def partition(joint: GraphModule, inputs: Sequence[Any], **options: Any) -> tupl
         return list(filter(None, (call.args[position] for call in calls)))
 
     masks = operands(torch.ops.tile._attention_backward.default, _MASK_POSITION)
+    masks += operands(torch.ops.tile._filled_backward.default, _MASK_POSITION)
     repeated = _mask_recipes(masks, joint.graph) if masks else set()
     for logits in operands(torch.ops.tile._cross_entropy_backward.default, 0):
         repeated.update(_widening(logits))

@@ -5,7 +5,7 @@ This happens before AOTAutograd, which would otherwise save the weights for a ba
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,14 +15,14 @@ from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from torch_tile.backend import filled_attention  # noqa: F401
 from torch_tile.backend.attention import needs_no_padding
 
 aten = torch.ops.aten
 
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "contiguous")
+_SMALLEST_SCALE = 1e-30
 _IN_PLACE = {"iadd": "add", "imul": "mul", "itruediv": "truediv"}
-# A key whose score is replaced by this or less has no weight beside one whose score is not.
-_HIDING_SCORE = -1e4
 
 
 class _NoMatch(Exception):
@@ -150,7 +150,8 @@ class _Match:
             self.masks.append(("add", others[0], 1))
         else:
             _require((name, position) in (("masked_fill", 0), ("where", 0), ("where", 1), ("where", 2)))
-            _require(number <= _HIDING_SCORE and _example(others[0]).dtype == torch.bool and _example(others[0]).dim())
+            _require(number < math.inf and _example(others[0]).dtype == torch.bool and _example(others[0]).dim())
+            number = torch.tensor(number, dtype=torch.float64, device="cpu").to(_example(self.nodes[-1]).dtype).item()
             self.masks.append(("keep" if name == "where" and position < 2 else "fill", others[0], number))
 
     def _check_end(self, node: Node, weights: Node) -> None:
@@ -159,13 +160,33 @@ class _Match:
         scores, out = _example(self.product), _example(node)
         _require(left is weights and v is not weights and not is_v_transposed and out.dtype == scores.dtype)
         _require(statically_known_true(sym_eq(out.shape[:-1], scores.shape[:-1])) and out.is_contiguous())
+        _require(_SMALLEST_SCALE < self.scale < 1 / _SMALLEST_SCALE)
         _require(statically_known_true(scores.numel() > 0) and needs_no_padding(_example(q), out))
-        # A finite number may lose against what another mask adds.
-        _require(len(self.masks) == 1 or all(kind in ("add", "mul") or n == -math.inf for kind, _, n in self.masks))
+        _require(not self._has_finite_fill() or (len(self.masks) == 1 and self.cap is None and scores.dim() <= 4))
         between = self.product.next
         while between is not node:
             _require(between in self.nodes or not _may_change_anything(between))
             between = between.next
+
+    def _has_finite_fill(self) -> bool:
+        return any(kind in ("fill", "keep") and number != -math.inf for kind, _, number in self.masks)
+
+    def _mask(self, call: Callable[..., Any], dtype: torch.dtype) -> Any:
+        """All of the masks as one, which is boolean if the only one is."""
+        if len(self.masks) == 1 and self.masks[0][0] != "add":
+            kind, condition, _ = self.masks[0]
+            return condition if kind == "keep" else call(torch.logical_not, condition)
+        mask = None
+        for kind, operand, number in self.masks:
+            if kind == "add":
+                mask = operand if mask is None else call(torch.add, mask, operand)
+            elif kind == "mul":
+                mask = call(torch.mul, call(aten.to.dtype, mask, torch.float32), number)
+            else:
+                choices = [0.0 if mask is None else mask, number]
+                mask = call(torch.where, operand, *(choices if kind == "keep" else choices[::-1]))
+        is_taken = all(kind == "add" and _example(operand).dtype == dtype for kind, operand, _ in self.masks)
+        return mask if is_taken else call(aten.to.dtype, mask, torch.float32)
 
     def replace(self) -> None:
         last = self.nodes[-1]
@@ -177,35 +198,16 @@ class _Match:
         q, k, is_transposed = _factors(self.product)
         with graph.inserting_before(last):
             k = k if is_transposed else call(torch.transpose, k, -1, -2)
-            q, k, v = (call(aten.to.dtype, each, dtype) for each in (q, k, _factors(last)[1]))
-            mask = None
-            gives_nan = bool(self.masks)
-            if len(self.masks) == 1 and self.masks[0][0] != "add":
-                kind, condition, number = self.masks[0]
-                mask = condition if kind == "keep" else call(torch.logical_not, condition)
-                if not (gives_nan := number == -math.inf):
-                    # Where all keys have the same score, they have the same weight.
-                    is_blind = call(torch.logical_not, call(torch.any, mask, -1, True))
-                    mask, q = call(torch.logical_or, mask, is_blind), call(torch.where, is_blind, 0.0, q)
+            heads = [call(aten.to.dtype, each, dtype) for each in (q, k, _factors(last)[1])]
+            arguments = *heads, self._mask(call, dtype), self.dropout
+            if self._has_finite_fill():
+                both = call(torch.ops.tile._filled_attention.default, *arguments, self.scale, self.masks[0][2])
             else:
-                for kind, operand, number in self.masks:
-                    if kind == "add":
-                        mask = operand if mask is None else call(torch.add, mask, operand)
-                    elif kind == "mul":
-                        mask = call(torch.mul, mask, number)
-                    else:
-                        choices = [0.0 if mask is None else mask, number]
-                        mask = call(torch.where, operand, *(choices if kind == "keep" else choices[::-1]))
-                if mask is not None and any(k != "add" or _example(x).dtype != dtype for k, x, _ in self.masks):
-                    mask = call(aten.to.dtype, mask, torch.float32)
-            arguments = q, k, v, mask, self.dropout, False, self.scale * (self.cap or 1)
-            if gives_nan:
-                both = call(torch.ops.tile.attention_with_lse.default, *arguments, softcap=self.cap)
-                out, lse = (call(operator.getitem, both, index) for index in range(2))
-                # A softmax of nothing but minus infinity is NaN, where the kernel gives zeros.
-                out = call(torch.masked_fill, out, call(torch.eq, call(torch.unsqueeze, lse, -1), -math.inf), math.nan)
-            else:
-                out = call(torch.ops.tile.attention.default, *arguments, softcap=self.cap)
+                scale = self.scale * (self.cap or 1)
+                both = call(torch.ops.tile.attention_with_lse.default, *arguments, False, scale, softcap=self.cap)
+            out, lse = (call(operator.getitem, both, index) for index in range(2))
+            # A softmax of nothing but minus infinity is NaN, where the kernel gives zeros.
+            out = call(torch.masked_fill, out, call(torch.eq, call(torch.unsqueeze, lse, -1), -math.inf), math.nan)
             out = call(aten.contiguous.default, out)
         out.meta.update(last.meta)
         last.replace_all_uses_with(out)
