@@ -126,6 +126,17 @@ def test_a_residual_joins_the_norm_that_follows_it(device):
     assert len(kernel_names(check_fused(fn, lambda: args))) == 1
 
 
+def test_the_gradients_of_an_activation_and_its_bias_are_one_kernel(real_device):
+    def fn(x, up, bias, down):
+        h = F.linear(x, up, bias)
+        return F.linear(h * 0.5 * (1 + (0.8 * (h + 0.04 * h**3)).tanh()), down)
+
+    shapes = [(80, 16), (64, 16), (64,), (16, 64)]
+    args = [(random(*shape, device=real_device) / 8).bfloat16().requires_grad_() for shape in shapes]
+    (kernel,) = [each for each in check_accurate(fn, *args).kernels if "aten.tanh_backward.default" in each.ops]
+    assert "aten.sum.dim_IntList" in kernel.ops
+
+
 def test_one_graph_reduces_rows_of_any_length(device):
     def fn(x):
         return x.softmax(-1), x.sum(0), x.var()

@@ -2,6 +2,7 @@
 // groups can merge if they walk the same points, each reads the other only at its own point, and the place of one of
 // them in the order of steps comes after all that either reads and before all that reads either.
 #include <algorithm>
+#include <ranges>
 
 #include "graph/bundles.h"
 #include "graph/pointwise_rules.h"
@@ -41,8 +42,9 @@ class Grouper {
       }
       // If it stays alone, the copy that a scatter starts from can be left out.
       if (definition.kind == Kind::Scatter) solitary_.insert(definition.source.index);
-      if (definition.kind != Kind::Reduce) continue;
-      for (const Tracer::Read& read : roots[index]->reads) reduced_.insert(read.storage.index);
+    }
+    for (const Event& event : lowered.events | std::views::reverse) {
+      if (event.value && roots[event.value->index]) note_reduced_operands(*event.value);
     }
     for (const Event& event : lowered.events) {
       if (event.value) continue;
@@ -76,6 +78,15 @@ class Grouper {
   const Root& root(ValueId id) const { return *roots_[id.index]; }
   Kind kind(ValueId id) const { return lowered_[id].kind; }
   Size points_of(ValueId id) const { return points_in(spans_of(lowered_, id)); }
+
+  // A chain that ends in a reduction can join that as a whole, and a product's epilogue would only cut it in two.
+  void note_reduced_operands(ValueId id) {
+    const bool is_link = kind(id) == Kind::Map && reduced_.contains(id.index);
+    for (const Tracer::Read& read : root(id).reads) {
+      if (kind(id) == Kind::Reduce || (is_link && is_identity(read, points_of(id))))
+        reduced_.insert(read.storage.index);
+    }
+  }
 
   // A number that is only written back, as each layer's length of cache is. These wait for the end, where they share a
   // kernel, and nothing still needs the values that they replace.
@@ -283,7 +294,7 @@ class Grouper {
   const Lowered& lowered_;
   const Roots& roots_;
   std::set<int> solitary_;    // values
-  std::set<int> reduced_;     // values that some reduction reads
+  std::set<int> reduced_;     // values that some reduction reads, perhaps through others at the same point
   std::set<int> read_early_;  // values that anything but an overwrite reads
   std::vector<Draft> drafts_;
   std::vector<int> draft_of_;       // by value: the draft that it started
