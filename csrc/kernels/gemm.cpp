@@ -12,17 +12,6 @@ namespace {
 // Tiles start on a multiple of this.
 constexpr int64_t kOriginUnit = 8;
 
-// The kernel multiplies a left tile by a right one. Those are of a and b, or of their transposes in the other order.
-struct Sides {
-  bool swapped = false;
-
-  // From what goes with the product's rows and with its columns, or back.
-  template <class Item>
-  std::vector<Item> operator()(Item first, Item second) const {
-    return swapped ? std::vector<Item>{second, first} : std::vector<Item>{first, second};
-  }
-};
-
 struct Factor {
   Buffer given_b;
   Buffer b;  // the same, or a copy that suits the product
@@ -97,6 +86,7 @@ class GemmWriter {
 
     if (fusion_.a_panel) fusion_.fill_panel(k_);
     schedule.for_each_work(k_, [&](const GemmWork& work) {
+      if (fusion_.loads) return with_given_loads(work);
       in_own_part(work, 0, [&](const Part& part, const Exprs& origin) { multiply(work, part, origin); });
       schedule.complete(k_, work, shares_.front().sums, [&] {
         in_own_part(work, 0, [&](const Part& part, const Exprs& origin) { finish(part, origin); });
@@ -125,6 +115,8 @@ class GemmWriter {
     for (const GemmPart& given : fusion_.parts) {
       Part& part = parts_.emplace_back(Part{&given});
       for (const GemmProblem& product : given.products) {
+        Factor& factor = part.factors.emplace_back(Factor{.activation = product.activation});
+        if (fusion_.loads) continue;
         const GemmProblem p = config_.swapped ? transposed(product) : product;
         const Shape a_sizes = sides_(product.m, product.k);
         if (program_.tensors.empty() && fusion_.a_panel) {
@@ -132,7 +124,6 @@ class GemmWriter {
         } else if (program_.tensors.empty()) {
           a_ = operands.readable("a", config_.swapped ? p.b : p.a, a_sizes[0], a_sizes[1], forms[0]);
         }
-        Factor& factor = part.factors.emplace_back(Factor{.activation = product.activation});
         const Shape b_sizes = sides_(product.k, product.n);
         factor.b = weights.readable("b", config_.swapped ? p.a : p.b, b_sizes[0], b_sizes[1], forms[1]);
         factor.given_b = program_.tensors.back();
@@ -199,18 +190,36 @@ class GemmWriter {
     const Expr matrix =
         fusion_.pick_b ? k_.let("matrix", fusion_.pick_b(origin[0]), Bounds{0, Arguments::kLargestSize}) : origin[0];
     const Shape extents = sides_(tile_depth_, columns_);
-    k_.pipelined(work.first_step, work.end_step, config_.stages, [&](const Expr& step) {
-      const Expr depth = step * tile_depth_;
-      if (!config_.swapped) load_a(origin, depth);
-      for (size_t i = 0; i < shares_.size(); ++i) {
-        k_.copy(box(part.factors[i].b, matrix, sides_(depth, origin[2]), extents),
-                {shares_[i].b_tile, sides_(Expr(0), Expr(shares_[i].first_column)), extents});
+    const auto load_b = [&](const Expr& depth) {
+      for (const auto& [factor, share] : std::views::zip(part.factors, shares_)) {
+        k_.copy(box(factor.b, matrix, sides_(depth, origin[2]), extents),
+                {share.b_tile, sides_(Expr(0), Expr(share.first_column)), extents});
       }
-      if (config_.swapped) load_a(origin, depth);
+    };
+    take_steps(work.first_step, work.end_step, origin, [&](const Expr& depth) { load_a(origin, depth); }, load_b);
+  }
+
+  void with_given_loads(const GemmWork& work) {
+    ensure(config_.sharers == 0 && !config_.in_pieces, "a product with loads of its own takes whole, plain tiles");
+    in_own_part(work, 0, [&](const Part& part, const Exprs& origin) {
+      const GemmLoads loads = fusion_.loads(k_, origin);
+      k_.when(loads.steps > 0, [&] {
+        take_steps(
+            0, loads.steps, origin, [&](const Expr& depth) { loads.a(k_, depth, a_tile_); },
+            [&](const Expr& depth) { loads.b(k_, depth, shares_.front().b_tile); });
+        finish(part, origin);
+      });
+    });
+  }
+
+  void take_steps(const Expr& first, const Expr& end, const Exprs& origin, Builder::LoopBody a, Builder::LoopBody b) {
+    k_.pipelined(first, end, config_.stages, [&](const Expr& step) {
+      const Expr depth = step * tile_depth_;
+      for (const Builder::LoopBody load : sides_(a, b)) load(depth);
       for (const Share& share : shares_) {
         if (share.first_column != 0) continue;
         const std::vector<Buffer> tiles = sides_(a_tile_, share.b_tile);
-        add_step({tiles[0], tiles[1], share.sums, depth, step > work.first_step, origin, config_.swapped ? 1 : 0});
+        add_step({tiles[0], tiles[1], share.sums, depth, step > first, origin, config_.swapped ? 1 : 0});
       }
     });
   }

@@ -34,11 +34,16 @@ struct GemmFusion {
   Buffer a_panel;
   std::function<void(Builder&)> fill_panel;
 
+  // Optional, for one product with an epilogue and whole tiles: reads what the tile at a batch, row and column needs.
+  // a and b are then not among the tensors.
+  std::function<GemmLoads(Builder&, const Exprs& origin)> loads;
   // Optional: adds a step's product to the sums, which are then f32.
   std::function<void(Builder&, const GemmStep&)> multiply;
   // Optional: what a finished sum is multiplied by.
   std::function<Expr(const Expr& row, const Expr& column)> factor;
 };
+
+using ChooseGemmConfig = FunctionRef<GemmConfig(const GemmProblem&, const Target&)>;
 
 // The plain problem that costs as much, for which to choose the configuration.
 GemmProblem joint_problem(const GemmFusion& fusion, const Target& target);

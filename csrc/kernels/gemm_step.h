@@ -1,8 +1,30 @@
 #pragma once
 
+#include <functional>
+
 #include "ir/builder.h"
 
 namespace tile {
+
+// The kernel multiplies a left tile by a right one. Those are of a and b, or of their transposes in the other order.
+struct Sides {
+  bool swapped = false;
+
+  // From what goes with the product's rows and with its columns, or back.
+  template <class Item>
+  std::vector<Item> operator()(Item first, Item second) const {
+    return swapped ? std::vector<Item>{second, first} : std::vector<Item>{first, second};
+  }
+};
+
+// How a block reads the operands of one tile of the result.
+struct GemmLoads {
+  using Load = std::function<void(Builder&, const Expr& depth, const Buffer& tile)>;
+
+  Expr steps;  // zero skips the tile
+  Load a;
+  Load b;
+};
 
 // One step along k, whose tiles are loaded. The sums may be those of the product's transpose.
 struct GemmStep {

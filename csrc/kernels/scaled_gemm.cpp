@@ -1,7 +1,6 @@
 #include "kernels/scaled_gemm.h"
 
 #include "kernels/arguments.h"
-#include "kernels/gemm_fusion.h"
 #include "kernels/nest_hosting.h"
 
 namespace tile {

@@ -1,7 +1,7 @@
 // c = (a * its scales) @ (b * its scales) + bias, for 8-bit operands.
 #pragma once
 
-#include "kernels/gemm.h"
+#include "kernels/gemm_fusion.h"
 
 namespace tile {
 
@@ -24,8 +24,6 @@ struct ScaledGemmProblem {
 
   bool operator==(const ScaledGemmProblem&) const = default;
 };
-
-using ChooseGemmConfig = FunctionRef<GemmConfig(const GemmProblem&, const Target&)>;
 
 // The tensors are a, b, c, any bias, and the scales of a and b.
 GemmProgram build_scaled_gemm(const ScaledGemmProblem& problem, ChooseGemmConfig choose, const Target& target);
