@@ -7,9 +7,11 @@ a time.
 import argparse
 import multiprocessing
 import os
+import signal
 import statistics
 import sys
 import tempfile
+import threading
 import time
 import warnings
 from collections.abc import Callable
@@ -124,10 +126,12 @@ class Contender:
     def __call__(self, method: Callable[..., Any], *arguments: Any) -> Any:
         return self.process.submit(_call, method, *arguments).result()
 
-    def first_call(self, kind: str) -> None:
+    def first_call(self, kind: str, patience: float) -> None:
         """In a new process, which stays only if it is still to be timed."""
         self.process = ProcessPoolExecutor(1)
         stays = kind == "cold" and self.backend != "aot_eager"
+        watchdog = threading.Timer(patience, os.kill, [self.process.submit(os.getpid).result(), signal.SIGKILL])
+        watchdog.start()
         try:
             self.process.submit(_start, self.model, self.backend, self.setting, self.caches).result()
             self.figures[kind] = self(Worker.seconds, self.modes[0], 1)
@@ -140,6 +144,7 @@ class Contender:
         except Exception as error:
             self.failure = error
             print(f"{self.model} failed under {self.backend}: {error!r:.1500}", flush=True)
+        watchdog.cancel()
         if not stays or self.failure is not None:
             self.process.shutdown()
 
@@ -192,6 +197,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--inductor", nargs="*", default=[], choices=INDUCTOR_MODES, help="modes to time as well")
     parser.add_argument("--first-calls", action="store_true", help="also with warm caches, and aot_eager's")
     parser.add_argument("--jobs", type=int, default=1, help="how many compile side by side")
+    parser.add_argument("--patience", type=float, default=3600, help="seconds after which a compiler is given up")
     parser.add_argument("--layers", type=int, help="shortens every model")
     parser.add_argument("--explain", action="store_true", help="prints our plan")
     parser.add_argument("--kernels", type=int, metavar="N", help="prints those of ours that take a GPU the longest")
@@ -217,6 +223,7 @@ def main() -> int:
     dtype = getattr(torch, options.dtype or ("bfloat16" if options.device == "cuda" else "float32"))
     setting = Setting(options.device, dtype, options.layers)
     modes = {"tile": [options.mode], "aot_eager": ["default"] * options.first_calls, "inductor": options.inductor}
+    start = time.perf_counter()
     choose_start_method(options.device)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(options.jobs) as pool:
         table = [
@@ -230,7 +237,14 @@ def main() -> int:
 
         def first_calls(kind: str, *backends: str) -> None:
             waiting = [each for row in table for each in row.values() if each.backend in backends and not each.failure]
-            list(pool.map(lambda each: each.first_call(kind), waiting))
+            list(pool.map(lambda each: each.first_call(kind, options.patience), waiting))
+            taken = ", ".join(
+                f"{each.model} {each.figures.get(kind, 0):.1f}" for each in waiting if each.backend == backends[0]
+            )
+            print(
+                f"[{time.perf_counter() - start:.0f} s] {kind} first calls of {backends[0]}: {taken or 'none'}",
+                flush=True,
+            )
 
         # Inductor's workers take every core, so it compiles apart.
         first_calls("cold", "tile", "aot_eager")

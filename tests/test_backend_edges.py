@@ -72,6 +72,14 @@ def test_kernels_read_what_aten_leaves_in_columns(real_device):
     check(fn, lambda: (random(5, 5, device=real_device) / 4,))
 
 
+def test_sizes_that_tracing_only_guesses_are_not_relied_on(real_device):
+    def make_args():
+        x, value = (random(*shape, device=real_device).requires_grad_() for shape in [(5, 6), ()])
+        return x, torch.tensor([0, 4, 4, 1], device=real_device), value
+
+    check(lambda x, at, value: x.index_fill(1, at, value * 2), make_args)
+
+
 def test_more_batches_than_a_grid_has_rows(real_device):
     check_fused(lambda x: (x @ x.mT).sum(1), lambda: (random(70_000, 3, 2, device=real_device).round(),), exact=True)
 

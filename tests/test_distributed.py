@@ -102,7 +102,24 @@ def sharded_operators(mesh):
         (lambda *x: tile.gemm(*x, "relu"), product, [Shard(2), Shard(0), Replicate()], None),
         (lambda *x: tile.attention(*x, is_causal=True, enable_gqa=True), heads, [Shard(1)] * 3, Shard(1)),
         (lambda *x: tile.attention(*x, enable_gqa=True), [*heads, (5, 7)], [*[Shard(0)] * 3, Replicate()], Shard(0)),
+        (lambda x, w: tile.layer_norm(x, [8], w, w), [(2, 6, 8), (8,)], [Shard(1), Replicate()], Shard(1)),
+        (lambda x, w: tile.rms_norm(x, [8], w), [(6, 8), (8,)], [Shard(1), Shard(0)], None),
+        (lambda x, w: tile.group_norm(x, 2, w), [(4, 8, 3), (8,)], [Shard(0), Replicate()], Shard(0)),
+        (lambda x: tile.softmax(x, 0), [(5, 7)], [Shard(1)], Shard(1)),
+        (lambda x: tile.cross_entropy(x, (x[:, 0] > 0).long(), reduction="none"), [(6, 5)], [Shard(0)], Shard(0)),
+        (lambda x: tile.cross_entropy(x, (x[:, 0] > 0).long()), [(6, 5)], [Shard(0)], Replicate()),
+        (
+            lambda x, w: tile.linear_cross_entropy(x, w, (x[:, 0] > 0).long(), reduction="sum"),
+            [(6, 8), (5, 8)],
+            [Shard(0), Replicate()],
+            Partial(),
+        ),
     ]
+    a, b = torch.randint(-9, 9, (2, 16, 16), dtype=torch.int8)
+    operands = {Shard(0): [a, torch.rand(16, 1)], Replicate(): [b, torch.rand(1, 16)]}
+    shards = [distribute_tensor(each[i], mesh, [placement]) for i in (0, 1) for placement, each in operands.items()]
+    assert tile.scaled_gemm(*shards).placements == (Shard(0),)
+    assert torch.equal(whole(tile.scaled_gemm(*shards)), tile.scaled_gemm(*map(whole, shards)))
     for fn, shapes, placements, expected in cases:
         args = [torch.randn(shape, requires_grad=True) for shape in shapes]
         result = fn(*args)

@@ -12,6 +12,7 @@ from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
 from torch.distributed.tensor.experimental._register_sharding import register_sharding
 
 tile = torch.ops.tile
+_UNREDUCED, _MEAN = 0, 1
 
 # The placements of the results, and those of the operands by name. What is left out is replicated.
 Ways = Iterator[tuple[list[Placement], dict[str, Placement]]]
@@ -88,3 +89,50 @@ def _attention(call: Any) -> Ways:
                 name: Shard(dim) for name, each in tensors.items() if each.ndim > 1 and each.shape[dim] != 1
             }
             yield [Shard(dim)] * 3 + [sharded.get("mask", Partial())], sharded
+
+
+def _rows(call: Any, dim: int, *names: str) -> dict[str, Placement]:
+    return {name: Shard(dim) for name in names if getattr(call, name, None) is not None}
+
+
+@_rule_of(tile.scaled_gemm.default)
+def _scaled_gemm(call: Any) -> Ways:
+    for dim, name in enumerate("ab"):
+        factor, scale = getattr(call, name), getattr(call, f"scale_{name}")
+        # A shard need not end where a block of scales does.
+        if scale.ndim < 2 or scale.shape[dim] in (1, factor.shape[dim]):
+            yield [Shard(dim)], {name: Shard(dim)} | _along(dim, 2, bias=call.bias, **{f"scale_{name}": scale})
+
+
+@_rule_of(tile._normalize.default, tile._normalize_backward.default)
+def _norm(call: Any) -> Ways:
+    for dim in range(call.x.ndim - call.dims):
+        parameters = _along(dim, call.x.ndim, weight=call.weight, bias=call.bias)
+        gradients = [parameters.get(name, Partial()) for name in ("weight", "bias")]
+        others = gradients if hasattr(call, "grad") else [Shard(dim)] * 2
+        yield [Shard(dim), *others], _rows(call, dim, "x", "grad", "mean", "scale") | parameters
+
+
+@_rule_of(tile._softmax.default, tile._softmax_backward.default)
+def _softmax(call: Any) -> Ways:
+    rank = (call.y if hasattr(call, "y") else call.x).ndim
+    for dim in range(rank):
+        if dim != call.dim % rank:
+            yield [Shard(dim)], _rows(call, dim, "x", "y", "grad")
+
+
+@_rule_of(
+    tile._cross_entropy.default,
+    tile._cross_entropy_backward.default,
+    tile._linear_cross_entropy.default,
+    tile._linear_cross_entropy_backward.default,
+)
+def _loss(call: Any) -> Ways:
+    sharded = _rows(call, 0, "x", "target", "peak", "log_total", *["grad"] * (call.reduction == _UNREDUCED))
+    if call.x.ndim < 2:
+        return
+    if hasattr(call, "grad"):
+        yield [Shard(0), Partial(), Partial()], sharded
+    # The shards' means would each need a weight.
+    elif call.reduction != _MEAN:
+        yield [Shard(0) if call.reduction == _UNREDUCED else Partial(), Shard(0), Shard(0)], sharded

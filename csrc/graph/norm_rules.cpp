@@ -269,7 +269,7 @@ void lower_batch_norm(Lowering& l) {
   const Optional weight = reshaped(l, 1, channels.sizes);
   const Optional bias = reshaped(l, 2, channels.sizes);
   if (!trains) {
-    if (!has_running || last == 7) decline("it neither trains nor is the operator for inference");
+    if (!has_running) decline("it neither trains nor has running statistics");
     const ValueId mean = l.reshape(l.tensor(3), channels.sizes);
     const ValueId scale = running_scale(l, math, 4, channels, l.real(last));
     l.define(0, scaled(l, l.zip(math, {x, mean}, minus), scaled(l, scale, weight), bias));
@@ -280,6 +280,7 @@ void lower_batch_norm(Lowering& l) {
         l.define(index, value);
       }
     }
+    for (const int index : {3, 4}) l.define(index, l.tensor(index));
     return;
   }
   const Moments moments = define_normalized(l, x, channels.others, weight, bias, l.real(last));

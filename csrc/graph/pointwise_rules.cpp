@@ -475,7 +475,7 @@ constexpr ElementRule kRules[] = {
     {"aten.new_ones", "default", Any, filled_with<1, 5>},
 
     {"aten.relu", "default", Numbers, [](Element& e) { return extreme(e, Op::Max, e.operand(0), e.number(0)); }},
-    {"aten.hardtanh", "default", Floats, clamp},
+    {"aten.hardtanh", "default", Numbers, clamp},
     {"aten.leaky_relu", "default", Floats,
      [](Element& e) { return leaky_relu(e, e.operand(0), e.operand(0), e.unrounded(1)); }},
     {"aten.sigmoid", "default", Floats, [](Element& e) { return sigmoid(e.operand(0)); }},

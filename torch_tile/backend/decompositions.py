@@ -20,6 +20,7 @@ _NAMES = """
     special_entr special_xlog1py threshold trace unfold_backward unsafe_split unsafe_split_with_sizes xlogy
     alias_copy diagonal_copy expand_copy permute_copy squeeze_copy t_copy transpose_copy unsqueeze_copy view_copy
     narrow_copy split_with_sizes_copy unbind_copy unfold_copy take mvlgamma
+    _batch_norm_no_update _batch_norm_with_update_functional batch_norm_backward
 """
 
 

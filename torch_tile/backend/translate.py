@@ -67,6 +67,7 @@ class _Translator:
         self.translated: dict[Node, Any] = {}
         self._sizes = Sizes(self.graph)
         self._objects: set[int] = set()  # the values that are neither tensors nor numbers
+        self._guessed: set[int] = set()  # the tensors whose traced sizes may be wrong
 
     def add_input(self, node: Node, example: Any) -> Value:
         value = self._add_value(example)
@@ -98,6 +99,8 @@ class _Translator:
         viewed = node.args[0].meta.get("val") if effect == "VIEW" and isinstance(node.args[0], Node) else None
         nested = self._add_results(example, viewed)
         results = flatten(nested, example)
+        if (target is aten._unique.default and isinstance(example[0].shape[0], int)) or self._is_guessed(args):
+            self._forget_types(results)
         self.translated[node] = self._size_or(nested, example)
         if is_operator and torch._C._dispatch_has_kernel(target.name()):
             arguments = _in_schema_order(target, args, kwargs)
@@ -113,6 +116,18 @@ class _Translator:
         is_named = is_operator or isinstance(target, HigherOrderOperator)
         callback = Callback(name.removeprefix("torch.ops.") if is_named else target, args, kwargs, outline)
         self.graph.nodes.append(description.Node(name, operands, results, effect, None, callback))
+
+    def _is_guessed(self, argument: Any) -> bool:
+        if isinstance(argument, list | tuple):
+            return any(self._is_guessed(each) for each in argument)
+        return isinstance(argument, Value) and argument.index in self._guessed
+
+    def _forget_types(self, results: list[Value]) -> None:
+        """In a gradient such as index_fill's, tracing takes the count of distinct values from a tensor of zeros."""
+        for value in results:
+            if isinstance(self.graph.values[value.index], TensorType):
+                self.graph.values[value.index] = None
+                self._guessed.add(value.index)
 
     def _add_results(self, example: Any, viewed: Any) -> Any:
         if isinstance(example, list | tuple):
