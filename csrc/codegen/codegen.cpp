@@ -3,6 +3,7 @@
 #include <llvm/Config/llvm-config.h>
 
 #include "codegen/compilation.h"
+#include "codegen/rocm_files.h"
 #include "codegen/ptx_assembler.h"
 
 namespace tile {
@@ -48,6 +49,7 @@ std::string symbol_name(const Kernel& kernel) {
 std::string toolchain_id(const Target& target) {
   std::string id = "LLVM " LLVM_VERSION_STRING ", " + target.name;
   if (target.vendor == Vendor::Nvidia) id += ", " + codegen::ptx_assembler_id();
+  if (target.vendor == Vendor::Amd) id += ", " + codegen::ocml_id();
   if (target.vendor == Vendor::Host) id += ", " + codegen::host_toolchain_id(target);
   return id;
 }

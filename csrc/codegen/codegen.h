@@ -14,7 +14,7 @@ struct Binary {
   std::string image;     // a cubin, a linked code object, or a relocatable object for the host
   std::string assembly;  // PTX always; other targets' on request
   std::string llvm_ir;   // on request
-  std::string log;       // the assembler's report on registers, spills and serialised products
+  std::string log;       // a report on registers and spills: NVIDIA's assembler's, or an AMD kernel's metadata
 };
 
 struct CodegenOptions {

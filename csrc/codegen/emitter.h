@@ -51,6 +51,10 @@ class Emitter {
   // Accesses under a scalar condition.
   virtual Value* load_if(Value* condition, llvm::Type* type, Value* pointer, llvm::Align alignment);
   virtual void store_if(Value* condition, Value* value, Value* pointer, llvm::Align alignment);
+  // The same in global memory, for a target that gains from seeing how the offset and the condition are made up. Null
+  // and false leave the access to those above.
+  virtual Value* load_guarded(const Expr& /*load*/) { return nullptr; }
+  virtual bool store_guarded(const Store& /*store*/) { return false; }
   virtual void emit(const Instruction& instruction) = 0;
 
   // Starts the function. Its parameters are `leading`, then on a GPU the kernel's pointers and scalars.
@@ -63,7 +67,9 @@ class Emitter {
   llvm::Type* value_type(Type type);
   llvm::Type* memory_type(Type type);
   Value* value(const Expr& expr);
+  Value* to_memory(Value* value);
   Value* from_memory(Value* stored, Scalar scalar);
+  Value* pointer_to(const Buffer& buffer, Value* index);
   int64_t immediate(const Expr& expr) const;
 
   // An instruction's operand, register by register: a lane of 32 or 64 bits as it is, narrower ones packed in an i32.
@@ -126,9 +132,7 @@ class Emitter {
   Value* slot(const Buffer& buffer, int64_t number);
   Value* read_slots(const Buffer& buffer, int64_t first, int lanes);
   void write_slots(const Buffer& buffer, int64_t first, Value* value);
-  Value* pointer_to(const Buffer& buffer, Value* index);
   llvm::Align alignment_of(const Buffer& buffer, int lanes) const;
-  Value* to_memory(Value* value);
   Values parts_of(const Expr& expr);
   Value* read(const Buffer& buffer, const Expr& index, int lanes);
   void write(const Buffer& buffer, const Expr& index, const Values& parts);

@@ -172,6 +172,7 @@ Value* Emitter::emit_load(const Expr& load) {
   const Type type = load->type;
   if (is_constant(load->args[0], 1)) return read(load->buffer, index, type.lanes);
 
+  if (Value* loaded = load_guarded(load)) return loaded;
   Value* mask = value(load->args[0]);
   if (may_ignore_mask(load->buffer, index, type.lanes)) {
     return ir_.CreateSelect(mask, read(load->buffer, index, type.lanes),
@@ -196,6 +197,7 @@ void Emitter::emit_store(const Store& store) {
     return;
   }
 
+  if (store_guarded(store)) return;
   Value* mask = value(store.mask);
   Value* fresh = value(store.value);
   if (may_ignore_mask(store.buffer, index, type.lanes)) {

@@ -17,6 +17,13 @@ Divisor select(const Expr& condition, const Divisor& then, const Divisor& otherw
           select(condition, then.shift, otherwise.shift)};
 }
 
+Expr grouped_by_die(Builder& b, const Expr& block, const Expr& blocks, int dies) {
+  if (dies == 1) return block;
+  const Expr die = block % dies;
+  return b.let("own", die * (blocks / dies) + minimum(die, blocks % dies) + block / dies,
+               Bounds{0, Arguments::kLargestSize});
+}
+
 Expr Arguments::size(std::string name, int64_t value, int64_t least, int64_t multiple_of) {
   if (value > kLargestSize) fail("{} is {}, but the most that a kernel takes is {}", name, value, kLargestSize);
   return add(std::move(name), Scalar::I32, {least, kLargestSize, multiple_of}, value);
@@ -24,6 +31,12 @@ Expr Arguments::size(std::string name, int64_t value, int64_t least, int64_t mul
 
 Expr Arguments::stride(std::string name, int64_t value, int64_t multiple_of) {
   return add(std::move(name), Scalar::I64, {.min = 0, .multiple_of = multiple_of}, value);
+}
+
+Expr Arguments::row_stride(std::string name, int64_t value, int64_t multiple_of, const Target& target) {
+  constexpr int64_t kShort = int64_t{1} << 20;
+  if (!target.buffer_accesses || value > kShort) return stride(std::move(name), value, multiple_of);
+  return add(std::move(name), Scalar::I64, {0, kShort, multiple_of}, value);
 }
 
 Divisor Arguments::divisor(const std::string& name, int64_t value) {

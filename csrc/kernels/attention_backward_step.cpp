@@ -10,10 +10,12 @@ namespace tile {
 BackwardStep::BackwardStep(Builder& k, Scalar scalar, const AttentionConfig& config, const AttentionHooks& hooks,
                            bool has_remainder, GradientOwner owner)
     : k_(k), hooks_(hooks), query_dim_(owner == GradientOwner::Keys ? 1 : 0) {
-  queries = shared_buffer("queries", scalar, {config.tile_queries, config.tile_width});
-  keys = shared_buffer("keys", scalar, {config.tile_keys, config.tile_width});
-  values = shared_buffer("values", scalar, {config.tile_keys, config.tile_value_width});
-  d_out = shared_buffer("d_out", scalar, {config.tile_queries, config.tile_value_width});
+  const auto of_keys = config.holds_own && owner == GradientOwner::Keys ? fragment_buffer : shared_buffer;
+  const auto of_queries = config.holds_own && owner == GradientOwner::Queries ? fragment_buffer : shared_buffer;
+  queries = of_queries("queries", scalar, {config.tile_queries, config.tile_width});
+  keys = of_keys("keys", scalar, {config.tile_keys, config.tile_width});
+  values = of_keys("values", scalar, {config.tile_keys, config.tile_value_width});
+  d_out = of_queries("d_out", scalar, {config.tile_queries, config.tile_value_width});
   const auto by_query = [&](const char* name) {
     return (owner == GradientOwner::Keys ? shared_buffer : fragment_buffer)(name, Scalar::F32, {config.tile_queries});
   };

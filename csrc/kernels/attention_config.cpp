@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <optional>
 
 #include "kernels/attention_config_host.h"
 
@@ -56,6 +57,50 @@ AttentionConfig forward_by_waves(const AttentionSizes& sizes, const Target& targ
   return config;
 }
 
+// For a chip with many registers and little shared memory, which only the tiles that stream past then use. Each of a
+// wave's own rows takes `row_bytes` of registers, and each streamed row `streamed_bytes` of shared memory. Nothing if
+// the heads are too wide for that.
+std::optional<AttentionConfig> holding_own(AttentionConfig config, GradientOwner owner, int64_t row_bytes,
+                                           int64_t streamed_bytes, const Target& target) {
+  constexpr int kWaves = 4;
+  constexpr int kMostStreamed = 64;
+  constexpr int64_t kStepBytes = 32768;
+  constexpr int64_t kRegistersBesideAnother = 96;  // for own rows, where two waves share a matrix unit
+  constexpr int64_t kRegistersAlone = 192;
+  const int64_t registers = row_bytes * kMatrixRows / (int64_t{4} * target.wave_size);
+  if (!target.loads_operands_plainly() || registers > kRegistersAlone || streamed_bytes * kMatrixRows > kStepBytes)
+    return std::nullopt;
+  // With twice the rows, each read of shared memory feeds two products.
+  const int rows = 2 * registers <= kRegistersAlone ? 2 * kMatrixRows : kMatrixRows;
+  int& own = owner == GradientOwner::Keys ? config.tile_keys : config.tile_queries;
+  int& streamed = owner == GradientOwner::Keys ? config.tile_queries : config.tile_keys;
+  own = kWaves * rows;
+  streamed = std::min(static_cast<int>(std::bit_floor<uint64_t>(kStepBytes / streamed_bytes)), kMostStreamed);
+  config.threads = kWaves * target.wave_size;
+  config.blocks_per_unit = registers * rows / kMatrixRows <= kRegistersBesideAnother ? 2 : 1;
+  config.holds_own = true;
+  return config;
+}
+
+std::optional<AttentionConfig> forward_holding_queries(const AttentionSizes& sizes, const Target& target) {
+  const AttentionConfig config = with_widths(sizes, 32);
+  const int64_t element = byte_size(sizes.scalar);
+  return holding_own(config, GradientOwner::Queries, config.tile_width * element + config.tile_value_width * int64_t{4},
+                     (config.tile_width + config.tile_value_width) * element, target);
+}
+
+std::optional<AttentionConfig> backward_holding_own(const AttentionSizes& sizes, GradientOwner owner,
+                                                    const Target& target) {
+  const AttentionConfig widths = with_widths(sizes, 32);
+  const int64_t both = widths.tile_width + widths.tile_value_width;
+  const int64_t sums = owner == GradientOwner::Keys ? both : widths.tile_width;
+  // Products read the streamed tiles both ways round, and get a copy for each.
+  const int64_t element = byte_size(sizes.scalar);
+  std::optional<AttentionConfig> config = holding_own(widths, owner, both * element + sums * 4, 2 * both * element, target);
+  if (config) config->blocks_per_unit = 1;
+  return config;
+}
+
 AttentionConfig forward_by_warpgroups(const AttentionSizes& sizes, const Target& target) {
   AttentionConfig config = with_widths(sizes, std::max(sizes.width, sizes.value_width) > 128 ? 64 : 32);
   const int widest = std::max(config.tile_width, config.tile_value_width);
@@ -85,6 +130,7 @@ AttentionConfig forward_by_warpgroups(const AttentionSizes& sizes, const Target&
 
 AttentionConfig choose_forward_config(const AttentionSizes& sizes, const Target& target) {
   if (target.is_sequential()) return config_on_host(sizes);
+  if (const std::optional<AttentionConfig> config = forward_holding_queries(sizes, target)) return *config;
   return has_warpgroup_products(sizes.scalar, target) ? forward_by_warpgroups(sizes, target)
                                                       : forward_by_waves(sizes, target);
 }
@@ -96,11 +142,13 @@ bool adds_atomically(const AttentionSizes& sizes, const Target& target) {
   // Warpgroups halve the columns of the sum, in whole slabs.
   const bool halves =
       widest <= 64 || round_up(sizes.width, int64_t{32}) != 96 || !has_warpgroup_products(sizes.scalar, target);
-  return !target.is_sequential() && halves && widest <= 128 && sizes.keys >= kKeysPerColumn * widest;
+  // Where operands are loaded plainly, a wave's sums are too scattered to add quickly.
+  return !target.is_sequential() && !target.loads_operands_plainly() && halves && widest <= 128 && sizes.keys >= kKeysPerColumn * widest;
 }
 
 AttentionConfig choose_backward_config(const AttentionSizes& sizes, GradientOwner owner, const Target& target) {
   if (target.is_sequential()) return config_on_host(sizes);
+  if (const std::optional<AttentionConfig> config = backward_holding_own(sizes, owner, target)) return *config;
   const int64_t widest = std::max(sizes.width, sizes.value_width);
   const bool by_warpgroups = has_warpgroup_products(sizes.scalar, target) && widest <= 256;
   AttentionConfig config = with_widths(sizes, by_warpgroups && widest > 128 ? 128 : 32);

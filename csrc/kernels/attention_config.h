@@ -16,6 +16,7 @@ struct AttentionConfig {
   int own_stages = 1;  // of the tiles that a block owns; more than one loads the next work's early
   int cluster = 1;     // blocks that share the tiles that stream past
   int blocks_per_unit = 1;
+  bool holds_own = false;   // the tiles that a block owns are in its registers
   bool persistent = false;  // each block takes one piece of work after another
   bool overlap = false;     // the softmax of one step runs beside the last step's product, at a cost in registers
 };

@@ -64,7 +64,9 @@ Buffer AttentionBuilder::rows(Role role, const Exprs& extents) {
                             is_lse ? 1 : attention_vector(operand.scalar));
   };
   const Expr adjacent = constant(Scalar::I64, 1);
-  const Expr row_stride = is_lse ? adjacent : stride(2);
+  const Expr row_stride = is_lse ? adjacent
+                                 : arguments.row_stride(format("{}_stride2", kNames[role]), operand.strides[2],
+                                                        attention_vector(operand.scalar), target);
   BufferNode buffer = {.shape = {is_packed() ? side.all + 1 : batch, side.heads, side.longest},
                        .strides = {is_packed() ? row_stride : stride(0), stride(1), row_stride},
                        .alignment = is_lse ? target.element_alignment(operand.scalar) : 16};

@@ -37,7 +37,8 @@ AttentionSchedule::AttentionSchedule(Arguments& arguments, const Extent& extent,
                                      const Target& target)
     : config_(config),
       trend_(target.is_sequential() ? CostTrend::Even : extent.trend),
-      alternates_(target.is_sequential() && extent.trend != CostTrend::Even) {
+      alternates_(target.is_sequential() && extent.trend != CostTrend::Even),
+      dies_(target.dies) {
   const int64_t all_heads = extent.batch * extent.heads;
   const int64_t total = all_heads * extent.tiles;
   const int64_t resident = std::max(target.units * config.blocks_per_unit / config.cluster, 1);
@@ -71,13 +72,22 @@ AttentionWork AttentionSchedule::work_at(Builder& k, const Expr& position) const
   return {batch, head, tile};
 }
 
+// The tiles of a head then mostly fall to one die, whose cache has its keys. The order changes only within short runs.
+Expr AttentionSchedule::among_dies(Builder& k, const Expr& block) const {
+  constexpr int kTilesPerDie = 8;
+  const int run = kTilesPerDie * dies_;
+  const Expr start = block / run * run;
+  return k.let("position", start + grouped_by_die(k, block % run, minimum(total_ - start, run), dies_),
+               Bounds{0, Arguments::kLargestSize});
+}
+
 void AttentionSchedule::add(Program& program, std::string name,
                             FunctionRef<void(Builder&, const AttentionWork&)> body) const {
   Builder k;
   const auto work = [&](const Expr& position) { body(k, work_at(k, position)); };
   const Expr own = config_.cluster > 1 ? cluster_index() : block_index();
   if (!config_.persistent) {
-    work(own);
+    work(dies_ == 1 ? own : among_dies(k, own));
   } else if (trend_ == CostTrend::Even || config_.cluster > 1) {
     k.pipelined(0, ceil_div(total_ - own, clusters_), config_.own_stages,
                 [&](const Expr& round) { work(round * clusters_ + own); });

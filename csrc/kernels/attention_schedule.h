@@ -38,10 +38,12 @@ class AttentionSchedule {
  private:
   bool is_sorted() const { return trend_ == CostTrend::Rising || trend_ == CostTrend::Falling; }
   AttentionWork work_at(Builder& k, const Expr& position) const;
+  Expr among_dies(Builder& k, const Expr& block) const;
 
   AttentionConfig config_;
   CostTrend trend_;
   bool alternates_;  // between a head's two ends, since each of the host's threads takes a run of blocks
+  int dies_;
   Expr total_;
   Expr clusters_;
   Divisor heads_;

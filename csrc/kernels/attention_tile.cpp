@@ -105,7 +105,8 @@ class Attention {
         config_(config),
         hooks_(hooks),
         tile_(tile),
-        queries_(shared_buffer("queries", scalar, {config.tile_queries, config.tile_width})),
+        queries_((config.holds_own ? fragment_buffer : shared_buffer)("queries", scalar,
+                                                                      {config.tile_queries, config.tile_width})),
         keys_(shared_buffer("keys", scalar, {config.tile_keys, config.tile_width})),
         values_(tile.load_values ? shared_buffer("values", scalar, {config.tile_keys, config.tile_value_width})
                                  : keys_),

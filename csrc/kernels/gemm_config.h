@@ -7,6 +7,8 @@ namespace tile {
 
 // Microseconds on a GPU. `problem` is already transposed if the configuration is swapped.
 double estimate_gemm_time(const GemmProblem& problem, const GemmConfig& config, const Target& target);
+// The same for a chip whose operands pass through the threads' registers.
+double estimate_gemm_time_by_cycles(const GemmProblem& problem, const GemmConfig& config, const Target& target);
 
 GemmConfig choose_gpu_gemm_config(const GemmProblem& problem, const Target& target);
 GemmConfig choose_host_gemm_config(const GemmProblem& problem, const Target& target);

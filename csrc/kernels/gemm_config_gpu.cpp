@@ -23,7 +23,7 @@ enum Trait : uint8_t {
   kPairDown = 1,    // two blocks, one above the other, share b
   kPairAcross = 2,  // two blocks side by side share a
   kSwapped = 4,
-  kLean = 8,      // leaves half the shared memory for the next kernel to start in
+  kLean = 8,      // leaves half the shared memory for another block, or for the next kernel to start in
   kSharing = 16,  // has the code for split-K and stream-K, which is too slow to compile for the largest tiles
 };
 
@@ -85,6 +85,40 @@ constexpr auto kDoubleTiles =
 constexpr auto kPieceTiles = std::to_array<Tile>(
     {{128, 128, 32, kPairDown}, {128, 128, 32, kPairDown | kSharing}, {64, 128, 32, kSharing}, {64, 64, 32, kSharing}});
 
+// For operands that pass through registers, with k in bytes. 224 columns cut 4096 x 4096 into 304 tiles.
+constexpr auto kRegisterTiles = std::to_array<Tile>({{256, 256, 128},
+                                                     {256, 224, 128},
+                                                     {256, 128, 128},
+                                                     {128, 128, 128, kLean},
+                                                     {128, 128, 128, kLean | kSharing},
+                                                     {128, 64, 128, kLean | kSharing},
+                                                     {64, 64, 256, kLean | kSharing},
+                                                     {64, 32, 256, kSwapped | kLean | kSharing},
+                                                     {64, 16, 256, kSwapped | kLean | kSharing}});
+
+// Two waves share each matrix unit, so that one multiplies while the other waits.
+std::vector<GemmConfig> register_catalogue(int element_bytes, const Target& target) {
+  constexpr int kWavesPerUnit = 8;
+  constexpr int64_t kMostSumBytesPerThread = 512;
+  std::vector<GemmConfig> configs;
+  for (const Tile& tile : kRegisterTiles) {
+    const int blocks = (tile.traits & kLean) != 0 ? 2 : 1;
+    const int threads = kWavesPerUnit / blocks * target.wave_size;
+    const int64_t sum_bytes = int64_t{tile.m} * tile.n * std::max(element_bytes, 4) / threads;
+    const bool shares = (tile.traits & kSharing) != 0;
+    if (sum_bytes > kMostSumBytesPerThread / (shares ? 2 : 1)) continue;
+    configs.push_back({.tile_m = tile.m,
+                       .tile_n = tile.n,
+                       .tile_k = tile.k / element_bytes,
+                       .stages = int64_t{2} * (tile.m + tile.n) * tile.k <= target.shared_budget(blocks) ? 3 : 2,
+                       .threads = threads,
+                       .blocks_per_unit = blocks,
+                       .swapped = (tile.traits & kSwapped) != 0,
+                       .sharers = shares ? 1 : 0});
+  }
+  return configs;
+}
+
 GemmConfig configured(const Tile& tile, int element_bytes, bool by_warpgroups, const Target& target) {
   const auto has = [&](Trait trait) { return (tile.traits & trait) != 0; };
   GemmConfig config{.tile_m = tile.m,
@@ -115,6 +149,7 @@ GemmConfig configured(const Tile& tile, int element_bytes, bool by_warpgroups, c
 
 std::vector<GemmConfig> catalogue(const GemmProblem& problem, const Target& target) {
   const int bytes = byte_size(problem.a.scalar);
+  if (!target.async_copy) return register_catalogue(bytes, target);
   const bool by_warpgroups = bytes <= 2 && target.bulk_copy;
   std::span<const Tile> tiles = bytes == 4 ? kFloatTiles : kDoubleTiles;
   if (bytes <= 2) tiles = by_warpgroups ? std::span<const Tile>(kWarpgroupTiles) : kWaveTiles;
@@ -156,6 +191,7 @@ struct Choice {
 
 Choice cheapest(const GemmProblem& problem, const std::vector<GemmConfig>& configs, const Target& target) {
   constexpr int64_t kMostParts = 16;
+  const auto estimate = target.async_copy ? estimate_gemm_time : estimate_gemm_time_by_cycles;
   const GemmProblem flipped = transposed(problem);
   Choice best;
   for (size_t index = 0; index < configs.size(); ++index) {
@@ -163,7 +199,7 @@ Choice cheapest(const GemmProblem& problem, const std::vector<GemmConfig>& confi
     const GemmProblem& oriented = config.swapped ? flipped : problem;
     const auto consider = [&](int64_t sharers) {
       config.sharers = static_cast<int>(sharers);
-      const double time = estimate_gemm_time(oriented, config, target);
+      const double time = estimate(oriented, config, target);
       if (time < best.time) best = {index, config.sharers, time};
     };
     consider(config.sharers);

@@ -116,7 +116,10 @@ Buffer OperandBuilder::tensor(const std::string& name, const Matrices& matrices,
     shape.push_back(
         arguments_.size(format("{}_size{}", name, dim), sizes[dim], aligned ? 1 : 0, in_vectors ? unit : 1));
     const bool is_unit = dim == inner && steps[dim] == 1;
-    strides.push_back(is_unit ? Expr(1) : arguments_.stride(format("{}_stride{}", name, dim), steps[dim], unit));
+    const std::string stride = format("{}_stride{}", name, dim);
+    strides.push_back(is_unit    ? Expr(1)
+                      : dim == 0 ? arguments_.stride(stride, steps[dim], unit)
+                                 : arguments_.row_stride(stride, steps[dim], unit, target_));
   }
   return global_buffer(name, matrices.scalar, shape, strides,
                        aligned ? kAlignment : target_.element_alignment(matrices.scalar));

@@ -28,7 +28,8 @@ GemmTiling::GemmTiling(const GemmProblem& problem, const GemmConfig& config, con
       columns(ceil_div(problem.n, int64_t{config.tile_n} * config.cluster_n)),
       tiles(problem.batch * rows * columns),
       steps(std::max<int64_t>(ceil_div(problem.k, config.tile_k), 1)),
-      resident(std::max(target.units * config.blocks_per_unit / (config.cluster_m * config.cluster_n), 1)) {
+      resident(std::max(target.units * config.blocks_per_unit / (config.cluster_m * config.cluster_n), 1)),
+      dies(config.sharers == 0 ? target.dies : 1) {
   if (config.sharers != 0) {
     shared_tiles = tiles % resident;
     sharers = std::clamp<int64_t>(config.sharers, shared_tiles, std::min(resident, shared_tiles * steps));
@@ -41,7 +42,7 @@ GemmTiling::GemmTiling(const GemmProblem& problem, const GemmConfig& config, con
   clusters = target.is_sequential() ? tiles : std::max(std::min(tiles, resident), sharers);
   // A wave of tiles reads the least when it covers a square.
   const double aspect = static_cast<double>(config.tile_n * config.cluster_n) / (config.tile_m * config.cluster_m);
-  const double square = std::sqrt(static_cast<double>(clusters) * aspect);
+  const double square = std::sqrt(static_cast<double>(ceil_div(clusters, dies)) * aspect);
   band_height = ceil_div(rows, std::max<int64_t>(std::llround(static_cast<double>(rows) / square), 1));
   // Neighbouring clusters merge their requests, so tall ones go side by side, where the cache can hold all of b.
   constexpr int64_t kSurelyCachedBytes = int64_t{16} << 20;
@@ -51,7 +52,7 @@ GemmTiling::GemmTiling(const GemmProblem& problem, const GemmConfig& config, con
 
 GemmSchedule::GemmSchedule(Program& program, Arguments& arguments, const GemmTiling& tiling, const GemmConfig& config,
                            const Buffer& sums)
-    : config_(config) {
+    : config_(config), dies_(tiling.dies) {
   const int64_t height = tiling.band_height;
   tiles_ = arguments.size("tiles", tiling.tiles);
   clusters_ = arguments.size("clusters", tiling.clusters);
@@ -112,7 +113,8 @@ GemmWork GemmSchedule::place(Builder& b, const Expr& tile, const Expr& first_ste
 void GemmSchedule::for_each_work(Builder& b, FunctionRef<void(const GemmWork&)> body) const {
   const Expr& steps = steps_.value;
   if (config_.sharers == 0) {
-    b.loop(own_cluster(), tiles_, clusters_, [&](const Expr& tile) { body(place(b, tile, 0, steps)); });
+    const Expr own = grouped_by_die(b, own_cluster(), clusters_, dies_);
+    b.loop(own, tiles_, clusters_, [&](const Expr& tile) { body(place(b, tile, 0, steps)); });
     return;
   }
   // A share touches at most two tiles. The later goes first: others may be waiting for it, and it waits for nobody.

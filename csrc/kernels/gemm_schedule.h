@@ -18,6 +18,7 @@ struct GemmTiling {
   int64_t tiles = 0;
   int64_t steps = 0;         // along k, in each tile
   int64_t resident = 0;      // clusters that the chip holds at once
+  int dies = 1;              // that each get a patch of tiles. Sharers must keep the order in which they start
   int64_t clusters = 0;      // launched
   int64_t shared_tiles = 0;  // dealt out by steps
   int64_t sharers = 0;
@@ -71,6 +72,7 @@ class GemmSchedule {
   void collect(Builder& b, const GemmWork& work, const Buffer& sums) const;
 
   GemmConfig config_;
+  int dies_;
   Expr tiles_;
   Expr clusters_;
   Divisor per_batch_;

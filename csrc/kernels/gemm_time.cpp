@@ -1,5 +1,5 @@
 // A model of a GEMM's time on a GPU. Its constants are microseconds, fitted to 16-bit products on an
-// H100 (docs/performance.md). Other chips and types borrow them, with only the rate of arithmetic changed.
+// H100 (docs/performance.md). Other NVIDIA chips and types borrow them, with only the rate of arithmetic changed.
 #include <algorithm>
 #include <cmath>
 #include <numeric>

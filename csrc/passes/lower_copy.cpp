@@ -1,5 +1,6 @@
 #include "passes/bulk_copies.h"
 #include "passes/parallel_loops.h"
+#include "passes/register_trips.h"
 #include "passes/tile_lowering.h"
 
 namespace tile {
@@ -47,6 +48,12 @@ void lower_copy(const TileLowering& context, const Copy& copy) {
     return;
   }
   Parallel loop = *copy_loop(copy, context.where).as<Parallel>();
+  if (context.target.loads_operands_plainly() && transposing_layout(loop, context.team, context.target)) {
+    RegisterTrip trip = through_registers({std::move(loop), context.where}, context.team, context.target);
+    lower_parallel(context, std::move(*trip.load.as<Parallel>()));
+    lower_parallel(context, std::move(*trip.store.as<Parallel>()));
+    return;
+  }
   // Each thread has its own copy of a local buffer, and moves all of it.
   const bool is_private = copy.source.buffer->scope == Scope::Local || copy.destination.buffer->scope == Scope::Local;
   const Team alone{0, 1, 0, context.team.wave_size};

@@ -14,9 +14,9 @@ struct HeldOperand {
   Buffer file;
   std::vector<int64_t> registers;  // of `file`, by register of `layout`
 
-  // The `count` registers that start at these coordinates.
-  Expr at(int64_t outer, int64_t k, int64_t count) const {
-    const int64_t first = layout.index(Axis::Register, Shape{outer, k});
+  // The `count` registers that start `skipped` after the one at these coordinates.
+  Expr at(int64_t outer, int64_t k, int64_t count, int64_t skipped = 0) const {
+    const int64_t first = layout.index(Axis::Register, Shape{outer, k}) + skipped;
     Exprs parts;
     bool consecutive = true;
     for (int64_t i = 0; i < count; ++i) {
@@ -97,26 +97,38 @@ void lower_scalar_product(const TileLowering& context, const Gemm& gemm) {
   });
 }
 
+// Only 8-bit floats are ever of another type than the instruction's. As f32 their low halves are zero.
+Expr widened_for(const MatrixInstruction& instruction, const Expr& operand) {
+  if (operand->type.scalar == instruction.operand) return operand;
+  const int lanes = operand->type.lanes;
+  const Expr bits = bitcast({Scalar::U32, lanes}, cast(Scalar::F32, operand));
+  return bitcast({Scalar::BF16, lanes}, cast(Scalar::U16, apply(Op::ShiftRight, {bits, 16})));
+}
+
 void lower_wave_product(const TileLowering& context, const Gemm& gemm, const MatrixInstruction& instruction) {
   const Operand a = Operand::a(gemm);
   const Layout& layout = *gemm.c->layout;
   const Layout grid = layout.grid_of(instruction.c).value();
-  const Layout b_atom = instruction.b.select({1, 0});
-  const int64_t depth = instruction.k();
-  const int64_t per_instruction = instruction.c.size(Axis::Register);
+  const OperandAtoms atoms = operand_atoms(gemm, layout, context.target);
+  const int64_t depth = atoms.a.shape()[1];
+  const int64_t of_a = instruction.a.size(Axis::Register);
+  const int64_t of_b = instruction.b.size(Axis::Register);
+  const int64_t of_c = instruction.c.size(Axis::Register);
   std::optional<HeldOperand> rows;
-  if (a.in_registers()) rows = already_held(context, a, operand_layout(instruction.a, grid, 0, a.k()));
+  if (a.in_registers()) rows = already_held(context, a, operand_layout(atoms.a, grid, 0, a.k()));
   clear_unless_accumulating(context, gemm);
   for (int64_t k = 0; k < a.k(); k += depth) {
-    if (!a.in_registers()) rows = fetch(context, a, operand_layout(instruction.a, grid, 0, depth), k);
-    const HeldOperand columns = fetch(context, Operand::b(gemm), operand_layout(b_atom, grid, 1, depth), k);
-    for (int64_t first = 0; first < layout.size(Axis::Register); first += per_instruction) {
-      const Shape at = layout.coordinates(Axis::Register, first);
-      context.b.instruction(Opcode::Mma,
-                            {instruction.m(), instruction.n(), depth,
-                             rows->at(at[0], a.in_registers() ? k : 0, instruction.a.size(Axis::Register)),
-                             columns.at(at[1], 0, b_atom.size(Axis::Register))},
-                            {load(context.registers.of(gemm.c), {first}, true, static_cast<int>(per_instruction))});
+    if (!a.in_registers()) rows = fetch(context, a, operand_layout(atoms.a, grid, 0, depth), k);
+    const HeldOperand columns = fetch(context, Operand::b(gemm), operand_layout(atoms.b, grid, 1, depth), k);
+    for (int64_t step = 0; step < depth / instruction.k(); ++step) {
+      for (int64_t first = 0; first < layout.size(Axis::Register); first += of_c) {
+        const Shape at = layout.coordinates(Axis::Register, first);
+        Expr left = widened_for(instruction, rows->at(at[0], a.in_registers() ? k : 0, of_a, step * of_a));
+        Expr right = widened_for(instruction, columns.at(at[1], 0, of_b, step * of_b));
+        if (instruction.swapped) std::swap(left, right);
+        context.b.instruction(Opcode::Mma, {instruction.m(), instruction.n(), instruction.k(), left, right},
+                              {load(context.registers.of(gemm.c), {first}, true, static_cast<int>(of_c))});
+      }
     }
   }
 }

@@ -23,7 +23,8 @@ void replicate_fragments(Kernel& kernel, const Target& target);
 void share_fragments(Kernel& kernel, const Target& target);
 // A loop over a large part of a fragment, chosen at run time, runs over all of the fragment and skips the rest.
 void align_loops(Kernel& kernel, const Target& target);
-// Every shared buffer has a layout, swizzled and contiguous along the same dimension as the memory it is copied from.
+// Every shared buffer has a layout, swizzled and contiguous along the same dimension as the memory it is copied from,
+// or along K where products could not read it quickly otherwise.
 void lay_out_shared(Kernel& kernel, const Target& target);
 // Every product has an instruction, and every fragment and parallel loop a layout. Copies of fragments are loops now.
 void infer_layouts(Kernel& kernel, const Target& target);
@@ -57,6 +58,8 @@ void lower_tiles(Kernel& kernel, const Target& target);
 void overlap_launch(Kernel& kernel, const Target& target);
 // Roles become branches on the wave's index, each with its own register budget.
 void lower_roles(Kernel& kernel, const Target& target);
+// Shared buffers are swizzled for the accesses that they really get, where the target says how its banks serve those.
+void avoid_bank_conflicts(Kernel& kernel, const Target& target);
 
 // Global accesses that cannot be proved inside their buffer are masked.
 void guard_bounds(Kernel& kernel, const Target& target);

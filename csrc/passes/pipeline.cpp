@@ -39,6 +39,7 @@ constexpr auto kPipeline = std::to_array<Pass>({
     {"lower-tiles", lower_tiles, Blocks::Threaded},
     {"overlap-launch", overlap_launch, Blocks::Threaded},
     {"lower-roles", lower_roles, Blocks::Threaded},
+    {"avoid-bank-conflicts", avoid_bank_conflicts, Blocks::Threaded},
     {"guard-bounds", guard_bounds, Blocks::Any},
     {"flatten-indices", flatten_indices, Blocks::Any},
     {"vectorize", vectorize, Blocks::Any},

@@ -1,13 +1,17 @@
 // With S stages, iteration i waits for its own copies and then issues those of iteration i + S - 1, into the stage
-// that iteration i - 1 has just left. Without asynchronous copies the same schedule still needs only one barrier a
-// step.
+// that iteration i - 1 has just left.
+//
+// Without asynchronous copies, the threads' registers are the stage that is on its way. Behind it shared memory has one
+// stage or, if more were asked for and fit, two, which saves one of a step's two barriers.
 #include <algorithm>
 #include <set>
 
 #include "ir/walk.h"
 #include "passes/passes.h"
 #include "passes/products.h"
+#include "passes/register_trips.h"
 #include "passes/rings.h"
+#include "passes/shared_lifetimes.h"
 #include "passes/stages.h"
 #include "passes/tile_fills.h"
 
@@ -16,8 +20,8 @@ namespace {
 
 class LoopPipeliner {
  public:
-  LoopPipeliner(const Block& kernel_body, const Team& team, const Target& target)
-      : kernel_body_(kernel_body), team_(team), target_(target) {}
+  LoopPipeliner(const Block& kernel_body, const Team& team, const Target& target, int64_t& spare_bytes)
+      : kernel_body_(kernel_body), team_(team), target_(target), spare_bytes_(spare_bytes) {}
 
   Block operator()(Stmt stmt) {
     For& loop = *stmt.as<For>();
@@ -33,19 +37,78 @@ class LoopPipeliner {
       if (contains(*bound, [](const Expr& node) { return node->op == Op::Load; })) *bound = b.let("bound", *bound);
     }
     const Expr count = b.let("count", ceil_div(loop.end - loop.begin, loop.step));
-    b.loop(0, loop.stages - 1, 1, [&](const Expr& ahead) { prefetch(b, loop, ahead, count); });
-    b.loop(0, count, 1, [&](const Expr& iteration) {
-      if (target_.async_copy) b.instruction(Opcode::CopyAsyncWait, {loop.stages - 2});
-      if (feeds_warpgroup_) b.instruction(Opcode::AsyncProxyFence);
-      team_.synchronize(b);
-      prefetch(b, loop, iteration + (loop.stages - 1), count);
-      b.append(at_iteration(b, rest_, loop, iteration));
-    });
-    team_.synchronize(b);
+    if (target_.async_copy) {
+      copy_ahead(b, loop, count);
+    } else {
+      load_ahead(b, loop, count);
+    }
     return b.finish();
   }
 
  private:
+  void copy_ahead(Builder& b, const For& loop, const Expr& count) {
+    stage(loop.stages);
+    for (Stmt& stmt : ahead_) {
+      if (stmt.as<Let>() == nullptr) defer(stmt);
+    }
+    const auto prefetch = [&](const Expr& iteration) {
+      if_within(b, ahead_, loop, iteration, count);
+      b.instruction(Opcode::CopyAsyncCommit);
+    };
+    b.loop(0, loop.stages - 1, 1, prefetch);
+    b.loop(0, count, 1, [&](const Expr& iteration) {
+      b.instruction(Opcode::CopyAsyncWait, {loop.stages - 2});
+      if (feeds_warpgroup_) b.instruction(Opcode::AsyncProxyFence);
+      team_.synchronize(b);
+      prefetch(iteration + (loop.stages - 1));
+      b.append(at_iteration(b, rest_, loop, iteration));
+    });
+    team_.synchronize(b);
+  }
+
+  void load_ahead(Builder& b, const For& loop, const Expr& count) {
+    int64_t bytes = 0;
+    for (const auto& [tile, staged] : staged_) bytes += tile->bytes();
+    const bool alternates = loop.stages > 2 && bytes <= spare_bytes_;
+    Block loads = ahead_;
+    Block stores = ahead_;
+    for (size_t i = 0; i < ahead_.size(); ++i) {
+      if (ahead_[i].as<Let>() != nullptr) continue;
+      const RegisterTrip trip = through_registers(ahead_[i], team_, target_);
+      loads[i] = trip.load;
+      stores[i] = trip.store;
+      if (alternates) defer(stores[i]);
+    }
+    stage(alternates ? 2 : 1);
+    if_within(b, loads, loop, 0, count);
+    if (!alternates) {
+      // insert-barriers orders these stores like any others.
+      return b.loop(0, count, 1, [&](const Expr& iteration) {
+        b.append(at_iteration(b, stores, loop, iteration));
+        if_within(b, loads, loop, iteration + 1, count);
+        b.append(at_iteration(b, rest_, loop, iteration));
+      });
+    }
+    spare_bytes_ -= bytes;
+    const auto advance = [&](const Expr& iteration) {
+      if_within(b, stores, loop, iteration, count);
+      if_within(b, loads, loop, iteration + 1, count);
+    };
+    advance(0);
+    b.loop(0, count, 1, [&](const Expr& iteration) {
+      team_.synchronize(b);
+      advance(iteration + 1);
+      b.append(at_iteration(b, rest_, loop, iteration));
+    });
+    team_.synchronize(b);
+  }
+
+  void stage(int stages) {
+    stages_ = stages;
+    if (stages == 1) staged_.clear();
+    for (auto& [tile, staged] : staged_) staged = with_stages(tile, stages);
+  }
+
   // Sorts the body into what runs ahead and what stays. Both get the variables that can be known ahead.
   void separate(const For& loop) {
     const Dependence unpredictable = not_predictable(loop.body, kernel_body_);
@@ -58,11 +121,11 @@ class LoopPipeliner {
         const Buffer& tile = gather != nullptr ? gather->buffer : stmt.as<Copy>()->destination.buffer;
         if (can_run_ahead(loop.body, parts, tile, unpredictable)) {
           fills.insert(parts.begin(), parts.end());
-          staged_[tile] = with_stages(tile, loop.stages);
+          staged_[tile] = tile;
         }
       }
       if (fills.contains(position)) {
-        defer(ahead_.emplace_back(stmt));
+        ahead_.push_back(stmt);
         continue;
       }
       if (stmt.as<Let>() != nullptr && !unpredictable.of(stmt)) ahead_.push_back(stmt);
@@ -109,21 +172,22 @@ class LoopPipeliner {
 
   Block at_iteration(Builder& b, const Block& part, const For& loop, const Expr& iteration) const {
     Block block = instantiate(part, {loop.variable}, {loop.begin + iteration * loop.step});
-    replace_buffers(block, staged_, {b.let("stage", iteration % loop.stages)});
+    replace_buffers(block, staged_, {b.let("stage", iteration % stages_)});
     return block;
   }
 
-  void prefetch(Builder& b, const For& loop, const Expr& iteration, const Expr& count) const {
-    b.when(iteration < count, [&] { b.append(at_iteration(b, ahead_, loop, iteration)); });
-    if (target_.async_copy) b.instruction(Opcode::CopyAsyncCommit);
+  void if_within(Builder& b, const Block& part, const For& loop, const Expr& iteration, const Expr& count) const {
+    b.when(iteration < count, [&] { b.append(at_iteration(b, part, loop, iteration)); });
   }
 
   const Block& kernel_body_;
   const Team& team_;
   const Target& target_;
+  int64_t& spare_bytes_;  // of shared memory
   Block ahead_;
   Block rest_;
   BufferMap staged_;
+  int stages_ = 1;
   bool feeds_warpgroup_ = false;
 };
 
@@ -131,12 +195,13 @@ class LoopPipeliner {
 
 void pipeline_loops(Kernel& kernel, const Target& target) {
   const Block original = kernel.body;
+  int64_t spare_bytes = target.async_copy ? 0 : spare_shared_bytes(kernel, target);
   rewrite_by_team(kernel, target, [&](Stmt& stmt, Block& out, const Team& team) {
     const auto* loop = stmt.as<For>();
     if (loop == nullptr || loop->kind != LoopKind::Pipelined) {
       out.push_back(std::move(stmt));
     } else {
-      std::ranges::move(LoopPipeliner(original, team, target)(std::move(stmt)), std::back_inserter(out));
+      std::ranges::move(LoopPipeliner(original, team, target, spare_bytes)(std::move(stmt)), std::back_inserter(out));
     }
   });
 }

@@ -1,5 +1,6 @@
 #include "passes/products.h"
 
+#include <algorithm>
 #include <numeric>
 #include <tuple>
 
@@ -96,6 +97,32 @@ Layout scalar_accumulator(const Gemm& gemm, const Team& team, const Target& targ
   return {shape, digits};
 }
 
+// Whether the instruction can take the operand, as it is or widened on its way into registers.
+bool takes(const MatrixInstruction& instruction, const Gemm& gemm, const Target& target) {
+  const Scalar a = gemm.a.buffer->scalar;
+  const Scalar b = gemm.b.buffer->scalar;
+  if (instruction.operand == a && instruction.operand == b) return true;
+  const auto is_native = [&](const MatrixInstruction& other) {
+    return other.operand == a && a == b && Operand::a(gemm).k() % other.k() == 0;
+  };
+  // Every 8-bit float is a normal bf16.
+  return target.loads_operands_plainly() && is_float8(a) && is_float8(b) && instruction.operand == Scalar::BF16 &&
+         std::ranges::none_of(target.matrix_instructions, is_native);
+}
+
+// An operand whose lanes each hold one run along K, dealt out again in runs of another length. Any order of K gives
+// the product, if both operands have it.
+Layout in_runs_of(const Layout& atom, int64_t run) {
+  const int64_t own = atom.size(Axis::Register);
+  const int64_t lanes = atom.shape()[1] / own;
+  std::vector<Digit> digits = {{Axis::Register, run, 1, 1}, {Axis::Register, ceil_div(own, run), 1, run * lanes}};
+  for (Digit digit : atom.digits(Axis::Thread)) {
+    if (digit.dim == 1) digit.stride = digit.stride / own * run;
+    digits.push_back(digit);
+  }
+  return {{atom.shape()[0], std::max(own, run) * lanes}, digits};
+}
+
 }  // namespace
 
 Operand Operand::a(const Gemm& gemm) { return operand(gemm.a, gemm.transpose_a); }
@@ -114,8 +141,8 @@ ProductChoice choose_product(const Gemm& gemm, const std::optional<Layout>& accu
   const Shape shape = gemm.c->constant_shape();
   for (size_t index = 0; index < target.matrix_instructions.size(); ++index) {
     const MatrixInstruction& instruction = target.matrix_instructions[index];
-    const bool typed = instruction.operand == gemm.a.buffer->scalar && instruction.operand == gemm.b.buffer->scalar &&
-                       instruction.accumulator == gemm.c->scalar && (gemm.tf32 || !instruction.tf32);
+    const bool typed = takes(instruction, gemm, target) && instruction.accumulator == gemm.c->scalar &&
+                       (gemm.tf32 || !instruction.tf32);
     const bool divides = shape[0] % instruction.m() == 0 && shape[1] % instruction.n() == 0 &&
                          Operand::a(gemm).k() % instruction.k() == 0;
     const bool staffed = team.threads % instruction.threads() == 0 && team.first % instruction.threads() == 0;
@@ -153,10 +180,31 @@ Layout operand_layout(const Layout& atom, const Layout& grid, int side, int64_t 
   return atom.repeated(Axis::Register, depth / atom.shape()[1], 1).tiled(grid.select({side, Digit::kReplica}));
 }
 
+OperandAtoms operand_atoms(const Gemm& gemm, const Layout& accumulator, const Target& target) {
+  const MatrixInstruction& instruction = target.matrix_instructions[gemm.instruction];
+  OperandAtoms natural = {instruction.a, instruction.b.select({1, 0})};
+  if (!target.loads_operands_plainly()) return natural;
+  // The longest runs that a load can fetch, or those that a already has in its registers.
+  const Operand a = Operand::a(gemm);
+  const Buffer& held = a.region.buffer;
+  const Layout grid = accumulator.grid_of(instruction.c).value();
+  for (int64_t run = target.vector_bytes / byte_size(held->scalar); run >= 1; run /= 2) {
+    const Layout atom = in_runs_of(natural.a, run);
+    if (a.k() % atom.shape()[1] != 0) continue;
+    const bool is_free = !a.in_registers() || !held->layout || held->rank() != 2;
+    const Indexing indexing = {a.k_dim == 1 ? std::vector{0, 1} : std::vector{1, 0}, {0, 0}};
+    if (is_free || local_registers(operand_layout(atom, grid, 0, a.k()), *held->layout, indexing)) {
+      return {atom, in_runs_of(natural.b, run)};
+    }
+  }
+  return natural;
+}
+
 std::optional<Layout> register_operand_layout(const Gemm& gemm, const Layout& accumulator, const Target& target) {
   if (gemm.instruction < 0 || gemm.a.buffer->rank() != 2) return std::nullopt;
   const MatrixInstruction& instruction = target.matrix_instructions[gemm.instruction];
-  const Layout layout = operand_layout(instruction.a, *accumulator.grid_of(instruction.c), 0, Operand::a(gemm).k());
+  const Layout layout = operand_layout(operand_atoms(gemm, accumulator, target).a, *accumulator.grid_of(instruction.c),
+                                       0, Operand::a(gemm).k());
   return gemm.transpose_a ? layout.select({1, 0}) : layout;
 }
 

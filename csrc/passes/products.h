@@ -42,6 +42,15 @@ int64_t warpgroup_width(const Gemm& gemm, const MatrixInstruction& instruction, 
 // instruction's layout of that operand, likewise, and `grid` arranges instructions into the accumulator.
 Layout operand_layout(const Layout& atom, const Layout& grid, int side, int64_t depth);
 
+// What one trip to shared memory fetches of each operand, as outer x depth. It feeds one instruction or several, each
+// with the next registers.
+struct OperandAtoms {
+  Layout a;
+  Layout b;
+};
+
+OperandAtoms operand_atoms(const Gemm& gemm, const Layout& accumulator, const Target& target);
+
 // The layout that an operand a in registers needs, in that fragment's own dimensions. None for scalar products.
 std::optional<Layout> register_operand_layout(const Gemm& gemm, const Layout& accumulator, const Target& target);
 

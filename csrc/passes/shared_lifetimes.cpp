@@ -155,6 +155,14 @@ int64_t SharedLifetimes::bytes_live_at(const Stmt& stmt) const {
   return bytes;
 }
 
+int64_t spare_shared_bytes(const Kernel& kernel, const Target& target) {
+  int64_t bytes = target.shared_budget(kernel.blocks_per_unit);
+  for (const Buffer& buffer : buffers_in(kernel.body)) {
+    if (buffer->scope == Scope::Shared) bytes -= round_up(buffer->bytes(), shared_alignment(buffer));
+  }
+  return bytes;
+}
+
 int64_t shared_alignment(const Buffer& buffer) {
   constexpr int64_t kLineBytes = 128;
   // A swizzle is a function of the address, and repeats after as many lines as it has chunks.

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "ir/program.h"
+#include "targets/target.h"
 
 namespace tile {
 
@@ -42,5 +43,8 @@ class SharedLifetimes {
 
 // What a shared buffer's address must be a multiple of.
 int64_t shared_alignment(const Buffer& buffer);
+
+// What a block's budget surely leaves, even if no two buffers can overlap.
+int64_t spare_shared_bytes(const Kernel& kernel, const Target& target);
 
 }  // namespace tile

@@ -178,7 +178,10 @@ void Cluster::multiply(Wave& wave, const Call& call) {
   const auto type = [](const Operand& operand) {
     return Type(operand.scalar, static_cast<int>(operand.registers.size()));
   };
-  if (!formulas || type(a) != Type(a.scalar, m * k / lanes_) || type(b) != Type(a.scalar, k * n / lanes_) ||
+  const bool offered = std::ranges::any_of(launch_.target.matrix_instructions, [&](const MatrixInstruction& own) {
+    return own.operand == a.scalar && own.k() == k;
+  });
+  if (!formulas || !offered || type(a) != Type(a.scalar, m * k / lanes_) || type(b) != Type(a.scalar, k * n / lanes_) ||
       type(c) != Type(c.scalar, m * n / lanes_)) {
     fault(wave, "{} has no {}x{}x{} product of {} and {} into {}", launch_.target.name, m, n, k, to_string(type(a)),
           to_string(type(b)), to_string(type(c)));

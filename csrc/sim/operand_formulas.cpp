@@ -69,7 +69,8 @@ std::optional<MmaFormulas> mma_formulas(Vendor vendor, Scalar operand, Scalar ac
   const bool is_half = operand == Scalar::F16 || operand == Scalar::BF16;
   if (k == 4 && operand == Scalar::F32) return MmaFormulas{mfma_a<4>, mfma_b<4>, mfma_c};
   if (k == 16 && (is_half || operand == Scalar::I8)) return MmaFormulas{mfma_a<16>, mfma_b<16>, mfma_c};
-  if (k == 32 && (is_float8(operand) || operand == Scalar::I8)) return MmaFormulas{mfma_a<32>, mfma_b<32>, mfma_c};
+  if (k == 32 && byte_size(operand) <= 2) return MmaFormulas{mfma_a<32>, mfma_b<32>, mfma_c};
+  if (k == 64 && operand == Scalar::I8) return MmaFormulas{mfma_a<64>, mfma_b<64>, mfma_c};
   return std::nullopt;
 }
 

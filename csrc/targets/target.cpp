@@ -45,12 +45,13 @@ MatrixInstruction wgmma(MatrixInstruction instruction) {
   return instruction;
 }
 
-MatrixInstruction mfma_16x16(Scalar operand, Scalar accumulator, int64_t k) {
+// Swapped, a lane's sums lie along a row: they are stored as vectors, and are an operand a as they stand.
+MatrixInstruction mfma_16x16(Scalar operand, Scalar accumulator, int64_t k, int cycles) {
   const int64_t run = k / 4;
   const Layout a({16, k}, {{R, run, 1, 1}, {T, 16, 0, 1}, {T, 4, 1, run}});
   const bool interleaved = accumulator == Scalar::F64;
-  const Layout c({16, 16}, {{R, 4, 0, interleaved ? 4 : 1}, {T, 16, 1, 1}, {T, 4, 0, interleaved ? 1 : 4}});
-  return {operand, accumulator, a, a.select({1, 0}), c};
+  const Layout c({16, 16}, {{R, 4, 1, interleaved ? 4 : 1}, {T, 16, 0, 1}, {T, 4, 1, interleaved ? 1 : 4}});
+  return {operand, accumulator, a, a.select({1, 0}), c, 0, false, true, cycles};
 }
 
 struct Chip {
@@ -105,27 +106,44 @@ Target nvidia(const Chip& chip) {
 }
 
 std::vector<MatrixInstruction> mfma_instructions(std::string_view chip) {
-  std::vector<MatrixInstruction> all = {
-      mfma_16x16(Scalar::F16, Scalar::F32, 16), mfma_16x16(Scalar::BF16, Scalar::F32, 16),
-      mfma_16x16(Scalar::F32, Scalar::F32, 4), mfma_16x16(Scalar::F64, Scalar::F64, 4),
-      mfma_16x16(Scalar::I8, Scalar::I32, chip == "gfx90a" ? 16 : 32)};
-  if (chip != "gfx90a") {
-    all.push_back(mfma_16x16(chip == "gfx942" ? Scalar::E4M3FNUZ : Scalar::E4M3, Scalar::F32, 32));
-    all.push_back(mfma_16x16(chip == "gfx942" ? Scalar::E5M2FNUZ : Scalar::E5M2, Scalar::F32, 32));
+  using enum Scalar;
+  if (chip == "gfx90a") {
+    return {mfma_16x16(F16, F32, 16, 32), mfma_16x16(BF16, F32, 16, 32), mfma_16x16(F32, F32, 4, 32),
+            mfma_16x16(F64, F64, 4, 32), mfma_16x16(I8, I32, 16, 32)};
   }
+  const bool is_cdna4 = chip == "gfx950";
+  std::vector<MatrixInstruction> all;
+  if (is_cdna4) all = {mfma_16x16(F16, F32, 32, 16), mfma_16x16(BF16, F32, 32, 16), mfma_16x16(I8, I32, 64, 16)};
+  all.insert(all.end(), {mfma_16x16(F16, F32, 16, 16), mfma_16x16(BF16, F32, 16, 16), mfma_16x16(F32, F32, 4, 32),
+                         mfma_16x16(F64, F64, 4, is_cdna4 ? 64 : 32), mfma_16x16(I8, I32, 32, 16),
+                         mfma_16x16(is_cdna4 ? E4M3 : E4M3FNUZ, F32, 32, 16),
+                         mfma_16x16(is_cdna4 ? E5M2 : E5M2FNUZ, F32, 32, 16)});
   return all;
+}
+
+std::vector<BankRule> lds_bank_rules(std::string_view chip) {
+  std::vector<BankRule> rules = {{true, 4, 32, 0xFFFF'FFFF}, {true, 8, 32, 0xFFFF}, {true, 16, 32, 0xFF}};
+  if (chip == "gfx950") {
+    rules.insert(rules.end(), {{false, 4, 64, ~uint64_t{0}}, {false, 8, 64, 0xFFFF'FFFF}, {false, 16, 64, 0x0FF0'F00F}});
+  } else {
+    rules.insert(rules.end(), {{false, 4, 32, 0xFFFF'FFFF}, {false, 8, 32, 0xFFFF}, {false, 16, 32, 0x00F0'000F}});
+  }
+  return rules;
 }
 
 Target amd(const Chip& chip) {
   return {.name = std::string(chip.name),
           .vendor = Vendor::Amd,
           .units = chip.units,
+          .dies = chip.name == "gfx90a" ? 1 : 8,
           .wave_size = 64,
           .max_threads = 1024,
           .shared_bytes_per_block = chip.shared_kib_per_unit * KiB,
           .shared_bytes_per_unit = chip.shared_kib_per_unit * KiB,
           .registers_per_unit = 131072,
           .max_registers_per_thread = 512,
+          .buffer_accesses = true,
+          .bank_rules = lds_bank_rules(chip.name),
           .matrix_instructions = mfma_instructions(chip.name)};
 }
 

@@ -24,6 +24,9 @@ struct MatrixInstruction {
   // along N by repeating `c` up to this width. Zero for the others.
   int64_t widest_n = 0;
   bool tf32 = false;  // reads only 10 bits of the fraction of an f32
+  // The hardware is given b as its first operand and a as its second, so its c is the transpose of ours.
+  bool swapped = false;
+  int cycles = 0;  // for which it holds one of a multiprocessor's four matrix units, where a cost model needs that
 
   bool is_warpgroup() const { return widest_n != 0; }
   int64_t m() const { return c.shape()[0]; }
@@ -32,12 +35,21 @@ struct MatrixInstruction {
   int64_t threads() const { return c.size(Axis::Thread); }
 };
 
+// How shared memory serves the accesses of one kind, in which each lane moves `bytes` or fewer.
+struct BankRule {
+  bool writes = false;
+  int bytes = 4;
+  int banks = 32;      // of 4 bytes
+  uint64_t lanes = 0;  // a bit for each that is served with lane 0. XOR with a lane's number gives that one's company
+};
+
 struct Target {
   static constexpr int kRegisterGranule = 8;
 
   std::string name;  // "sm_90a", "gfx942", or LLVM's name for the host's processor
   Vendor vendor = Vendor::Host;
   int units = 1;  // multiprocessors, or the host's threads. Steers cost models and never changes code
+  int dies = 1;   // each has a cache of its own, and they are dealt the blocks in turn
 
   int wave_size = 1;
   int max_threads = 1;
@@ -50,6 +62,11 @@ struct Target {
 
   int vector_bytes = 16;        // the widest access
   bool masked_vectors = false;  // vector accesses take a mask per lane and need no more alignment than an element
+
+  // Accesses that give an offset of 31 bits from an address that the wave shares are masked for free.
+  bool buffer_accesses = false;
+  // Narrowest first. Empty where swizzled_slabs suits all that the chip's instructions do.
+  std::vector<BankRule> bank_rules;
 
   bool async_copy = false;          // CopyAsync
   bool bulk_copy = false;           // tensor maps and mbarriers
@@ -64,6 +81,8 @@ struct Target {
 
   // A block is one thread, and tiles live in memory.
   bool is_sequential() const { return max_threads == 1; }
+  // Matrix instructions get their operands by ordinary loads, which are quick only along K.
+  bool loads_operands_plainly() const { return !load_matrix && !matrix_instructions.empty(); }
   // What any element's address must be a multiple of. A mapped file of weights may put them at any byte of the host's.
   int64_t element_alignment(Scalar scalar) const { return vendor == Vendor::Host ? 1 : byte_size(scalar); }
   // Shared memory for each of `blocks` blocks on one unit.

@@ -1,0 +1,30 @@
+#include "codegen/amd_metadata.h"
+
+#include <llvm/BinaryFormat/MsgPackDocument.h>
+#include <llvm/Object/ELF.h>
+
+#include "support/error.h"
+
+namespace tile::codegen {
+
+std::string resource_report(const std::string& object) {
+  const auto file = llvm::cantFail(llvm::object::ELF64LEFile::create(object));
+  llvm::msgpack::Document metadata;
+  for (const auto& section : llvm::cantFail(file.sections())) {
+    if (section.sh_type != llvm::ELF::SHT_NOTE) continue;
+    llvm::Error error = llvm::Error::success();
+    for (const auto& note : file.notes(section, error)) {
+      if (note.getType() != llvm::ELF::NT_AMDGPU_METADATA) continue;
+      ensure(metadata.readFromBlob(note.getDescAsStringRef(section.sh_addralign), false), "LLVM's metadata can be read");
+    }
+    llvm::cantFail(std::move(error));
+  }
+  std::string report;
+  for (const auto& [name, value] : metadata.getRoot().getMap()["amdhsa.kernels"].getArray()[0].getMap()) {
+    if (value.getKind() == llvm::msgpack::Type::UInt)
+      report += format("{}: {}\n", name.getString().drop_front().str(), value.getUInt());
+  }
+  return report;
+}
+
+}  // namespace tile::codegen
