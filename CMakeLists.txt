@@ -82,9 +82,24 @@ if(TILE_TESTS)
   set_source_files_properties(tests/cpp/runtime_test.cpp PROPERTIES COMPILE_OPTIONS -isystem${CUDA_INCLUDE_DIR})
   set_target_properties(mock_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY mock_cuda)
 
+  # Likewise for HIP. Triton, which PyTorch depends on, carries its headers.
+  find_path(HIP_INCLUDE_DIR hip/hip_runtime_api.h HINTS ${torch_dir}/../triton/backends/amd/include /opt/rocm/include REQUIRED)
+  add_library(mock_hip SHARED tests/cpp/mock_hip/mock_hip.cpp)
+  target_include_directories(mock_hip SYSTEM PRIVATE ${HIP_INCLUDE_DIR})
+  set_source_files_properties(tests/cpp/hip_runtime_test.cpp PROPERTIES COMPILE_OPTIONS -isystem${HIP_INCLUDE_DIR})
+  set_source_files_properties(tests/cpp/hip_runtime_test.cpp tests/cpp/mock_hip/mock_hip.cpp
+                              PROPERTIES COMPILE_DEFINITIONS __HIP_PLATFORM_AMD__)
+  set_target_properties(mock_hip PROPERTIES OUTPUT_NAME amdhip64 LIBRARY_OUTPUT_DIRECTORY mock_hip)
+
   file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   add_executable(tile_tests ${test_sources})
-  target_link_libraries(tile_tests PRIVATE tile_core mock_cuda GTest::gtest_main GTest::gmock)
+  target_link_libraries(tile_tests PRIVATE tile_core mock_cuda mock_hip GTest::gtest_main GTest::gmock)
   target_compile_options(tile_tests PRIVATE -O0)
   set_source_files_properties(tests/cpp/reference.cpp PROPERTIES COMPILE_OPTIONS -O1)  # it interprets whole kernels
+
+  # Apart from the mocks: it runs on whichever real GPU it finds.
+  file(GLOB device_test_sources CONFIGURE_DEPENDS tests/device/*.cpp)
+  add_executable(tile_device_tests ${device_test_sources})
+  target_link_libraries(tile_device_tests PRIVATE tile_core GTest::gtest_main)
+  target_compile_options(tile_device_tests PRIVATE -O0)
 endif()

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from torch_tile import _C
+from torch_tile._gpu import gpu_device
 
 
 def try_product(device: str) -> str:
@@ -25,12 +26,14 @@ def describe_cpu() -> str:
 
 def describe_gpu(ordinal: int) -> str:
     outcome = try_product(f"cuda:{ordinal}")
-    device = _C.cuda_device(ordinal)
+    device = gpu_device(ordinal)
     return f"{torch.cuda.get_device_name(ordinal)}, {device.chip}, {device.units} multiprocessors; {outcome}"
 
 
 def describe_driver() -> str:
     try:
+        if torch.version.hip:
+            return f"AMD, HIP {_C.hip_runtime_version()}"
         return f"NVIDIA, for CUDA {_C.cuda_driver_version()}"
     except RuntimeError as error:
         return f"none: {error}"

@@ -27,9 +27,7 @@ std::vector<Path> ocml_folders() {
   // The variable is the one that AMD's compiler reads, and leaves no doubt about what the user wants.
   if (const Path chosen = from_environment("HIP_DEVICE_LIB_PATH"); !chosen.empty()) return {chosen};
   std::vector<Path> folders;
-  const Path source_tree = root_of("libtile_core");
-  for (const Path& root : {from_environment("ROCM_PATH"), root_of("libamdhip64"), Path("/opt/rocm"),
-                           source_tree.empty() ? source_tree : source_tree / ".rocm"}) {
+  for (const Path& root : {from_environment("ROCM_PATH"), root_of("libamdhip64"), Path("/opt/rocm")}) {
     if (root.empty()) continue;
     for (const char* inside : {"amdgcn/bitcode", "lib/amdgcn/bitcode", "lib/llvm/amdgcn/bitcode"})
       folders.push_back(root / inside);

@@ -64,9 +64,8 @@ struct Choice {
 Device& find_device(const Choice& choice) {
   if (choice.place.is_cpu()) return host_device(choice.threads);
   TORCH_CHECK(choice.place.is_cuda(), "torch_tile cannot run on ", choice.place, ". Use CPU or CUDA tensors.");
-  TORCH_CHECK_NOT_IMPLEMENTED(!at::detail::getCUDAHooks().hasROCM(),
-                              "torch_tile cannot launch on AMD GPUs yet. Use CPU tensors; "
-                              "torch_tile.simulate(\"gfx942\") runs that GPU's code on them.");
+  // PyTorch for ROCm calls AMD's GPUs cuda too.
+  if (at::detail::getCUDAHooks().hasROCM()) return hip_device(choice.place.index());
   return cuda_device(choice.place.index(), choice.lowering != nullptr ? *choice.lowering : "");
 }
 

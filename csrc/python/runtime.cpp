@@ -12,6 +12,7 @@
 #include "runtime/cuda_driver.h"
 #include "runtime/device.h"
 #include "runtime/disk_cache.h"
+#include "runtime/hip_driver.h"
 
 namespace tile {
 namespace {
@@ -33,12 +34,14 @@ void bind_runtime(nb::module_& module) {
       .def_prop_ro("units", [](const Device& device) { return device.target().units; });
   module.def("host_device", &host_device, nb::rv_policy::reference);
   module.def("cuda_device", [](int ordinal) { return &cuda_device(ordinal); }, nb::rv_policy::reference);
+  module.def("hip_device", &hip_device, nb::rv_policy::reference);
   module.def("simulated_device", &simulated_device, nb::rv_policy::reference);
   module.def(
       "exchange_simulation", [](Device* device) { return std::exchange(current_simulation(), device); },
       nb::arg("device").none(), nb::rv_policy::reference);
   module.def("current_simulation", [] { return current_simulation(); }, nb::rv_policy::reference);
   module.def("cuda_driver_version", &cuda::driver_version);
+  module.def("hip_runtime_version", &hip::runtime_version);
 
   nb::class_<Binary>(module, "Binary")
       .def_prop_ro("image", [](const Binary& binary) { return nb::bytes(binary.image.data(), binary.image.size()); })

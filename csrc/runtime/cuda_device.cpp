@@ -1,15 +1,12 @@
 // Launches through NVIDIA's driver, in the primary context that PyTorch also uses.
 #include <algorithm>
 #include <bit>
+#include <limits>
 #include <utility>
 
-#include "codegen/codegen.h"
-#include "runtime/binding.h"
-#include "runtime/compile.h"
 #include "runtime/cuda_driver.h"
-#include "runtime/device.h"
+#include "runtime/gpu_device.h"
 #include "runtime/once_map.h"
-#include "runtime/replay.h"
 
 namespace tile {
 namespace {
@@ -19,36 +16,23 @@ using cuda::graph_driver;
 
 constexpr int kPortableClusterSize = 8;
 constexpr int kMaxMapRank = 5;
-constexpr std::array<int64_t, 3> kMaxGrid = {2147483647, 65535, 65535};
 
 // A thread may have another GPU's context or, like autograd's workers, none at all.
-class ContextScope {
+class CudaContextScope {
  public:
-  explicit ContextScope(cuda::Context context) : context_(context) {
+  explicit CudaContextScope(cuda::Context context) : context_(context) {
     driver().get_current_context(&previous_);
     if (previous_ != context_) driver().set_current_context(context_);
   }
-  ~ContextScope() {
+  ~CudaContextScope() {
     if (previous_ != context_) driver().set_current_context.function(previous_);
   }
-  ContextScope(const ContextScope&) = delete;
-  ContextScope& operator=(const ContextScope&) = delete;
+  CudaContextScope(const CudaContextScope&) = delete;
+  CudaContextScope& operator=(const CudaContextScope&) = delete;
 
  private:
   cuda::Context context_;
   cuda::Context previous_ = nullptr;
-};
-
-// Lets this thread load code, or make and free graphs, without invalidating one that is being captured.
-class RelaxedCaptureScope {
- public:
-  RelaxedCaptureScope() { driver().exchange_capture_mode.function(&mode_); }
-  ~RelaxedCaptureScope() { driver().exchange_capture_mode.function(&mode_); }
-  RelaxedCaptureScope(const RelaxedCaptureScope&) = delete;
-  RelaxedCaptureScope& operator=(const RelaxedCaptureScope&) = delete;
-
- private:
-  cuda::CaptureMode mode_ = cuda::CaptureMode::Relaxed;
 };
 
 // The engine adds only f32. Of other types it moves the bits, so the size is all that matters.
@@ -112,17 +96,11 @@ class BoundTensorMap {
   std::array<uint32_t, kMaxMapRank> box_ = {};
 };
 
-class KernelLaunch {
+class CudaKernelLaunch {
  public:
-  KernelLaunch(const Kernel& kernel, cuda::Function function, const BoundKernel& bound, const Binding& binding)
+  CudaKernelLaunch(const Kernel& kernel, cuda::Function function, const BoundKernel& bound, const Binding& binding)
       : function_(function), bound_(bound) {
-    for (size_t dim = 0; dim < kMaxGrid.size(); ++dim) {
-      if (bound.grid[dim] > kMaxGrid[dim]) {
-        fail("kernel {} has {} blocks along dimension {} of its grid, but the GPU allows {}", kernel.name,
-             bound.grid[dim], dim, kMaxGrid[dim]);
-      }
-      config_.grid[dim] = bound.grid[dim];
-    }
+    config_.grid = gpu::checked_grid(kernel, bound, std::numeric_limits<int32_t>::max());
     config_.block = {static_cast<uint32_t>(kernel.threads), 1, 1};
     config_.shared_bytes = kernel.shared_bytes;
     if (kernel.cluster > 1) {
@@ -190,169 +168,29 @@ class KernelLaunch {
   std::vector<BoundTensorMap> maps_;
 };
 
-class CudaLaunch final : public Launch {
- public:
-  CudaLaunch(const Program& program, cuda::Context context, const std::vector<cuda::Function>& functions,
-             const std::vector<int64_t>& scalars)
-      : context_(context), binding_(program, scalars) {
-    for (const BoundKernel& bound : binding_.kernels()) {
-      kernels_.emplace_back(program.kernels[bound.index], functions[bound.index], bound, binding_);
+struct Cuda {
+  using Context = cuda::Context;
+  using ContextScope = CudaContextScope;
+  using KernelLaunch = CudaKernelLaunch;
+
+  static constexpr int64_t kUpdatesPerGraph = std::numeric_limits<int64_t>::max();
+
+  static const gpu::ModuleCalls& modules() { return driver().modules; }
+  static const gpu::GraphCalls& graphs() { return graph_driver().graphs; }
+
+  static bool has_graphs() {
+    int version = 0;
+    driver().get_version(&version);
+    return version >= cuda::GraphDriver::kOldestVersion;
+  }
+
+  static void prepare(const Kernel& kernel, cuda::Function function) {
+    driver().set_function_attribute(function, cuda::FunctionAttribute::MaxDynamicSharedBytes,
+                                    static_cast<int>(kernel.shared_bytes));
+    if (kernel.cluster > kPortableClusterSize) {
+      driver().set_function_attribute(function, cuda::FunctionAttribute::NonPortableClusterSize, 1);
     }
   }
-
-  void run(std::span<void* const> tensors, Caller& caller) const override {
-    Frame frame = binding_.begin_call(tensors, caller);
-    void* stream = caller.stream();
-    const ContextScope scope(context_);
-    for (const KernelLaunch& kernel : kernels_) kernel.run(frame, stream);
-  }
-
- private:
-  friend class CudaReplay;
-
-  cuda::Context context_;
-  Binding binding_;
-  std::vector<KernelLaunch> kernels_;
-};
-
-// The graph is built node by node. Capturing a stream would fail, and break their call, if other threads synchronised.
-class CudaReplay final : public Replay, private Caller {
- public:
-  explicit CudaReplay(std::span<const Launch* const> launches) {
-    for (const Launch* launch : launches) {
-      const auto& own = dynamic_cast<const CudaLaunch&>(*launch);
-      entries_.push_back({&own});
-      context_ = own.context_;
-      workspace_bytes_ = std::max(workspace_bytes_, own.binding_.workspace_bytes());
-    }
-  }
-
-  // A graph that is running is only freed once it has ended.
-  ~CudaReplay() override {
-    const RelaxedCaptureScope relaxed;
-    if (runnable_ != nullptr) graph_driver().destroy_runnable.function(runnable_);
-    if (graph_ != nullptr) graph_driver().destroy.function(graph_);
-  }
-  CudaReplay(const CudaReplay&) = delete;
-  CudaReplay& operator=(const CudaReplay&) = delete;
-
-  int64_t workspace_bytes() const override { return workspace_bytes_; }
-
-  bool run(std::span<void* const> tensors, void* workspace, void* stream) override {
-    const ContextScope scope(context_);
-    cuda::CaptureStatus status = cuda::CaptureStatus::None;
-    graph_driver().is_capturing(stream, &status);
-    if (status != cuda::CaptureStatus::None) return false;
-    workspace_ = workspace;
-    if (runnable_ == nullptr) {
-      build(tensors);
-    } else {
-      for_each_change(tensors, [&](const Entry& entry, Frame& frame) {
-        for (size_t i = 0; i < entry.nodes.size(); ++i)
-          entry.launch->kernels_[i].update(runnable_, entry.nodes[i], frame);
-      });
-    }
-    graph_driver().launch(runnable_, stream);
-    return true;
-  }
-
- private:
-  struct Entry {
-    const CudaLaunch* launch = nullptr;
-    std::vector<cuda::GraphNode> nodes;
-    std::vector<void*> addresses;  // that the nodes have: the tensors', then the workspace's
-  };
-
-  void build(std::span<void* const> tensors) {
-    const RelaxedCaptureScope relaxed;
-    if (graph_ != nullptr) graph_driver().destroy(std::exchange(graph_, nullptr));
-    graph_driver().create(&graph_, 0);
-    for (Entry& entry : entries_) entry = {entry.launch};
-    cuda::GraphNode last = nullptr;
-    for_each_change(tensors, [&](Entry& entry, Frame& frame) {
-      for (const KernelLaunch& kernel : entry.launch->kernels_)
-        last = entry.nodes.emplace_back(kernel.add_to(graph_, last, frame));
-    });
-    graph_driver().instantiate(&runnable_, graph_, 0);
-  }
-
-  void for_each_change(std::span<void* const> tensors, FunctionRef<void(Entry&, Frame&)> point_nodes) {
-    for (Entry& entry : entries_) {
-      const Binding& binding = entry.launch->binding_;
-      const std::span<void* const> own = tensors.first(binding.tensor_count());
-      tensors = tensors.subspan(own.size());
-      void* workspace = binding.workspace_bytes() > 0 ? workspace_ : nullptr;
-      if (!entry.addresses.empty() && entry.addresses.back() == workspace &&
-          std::equal(own.begin(), own.end(), entry.addresses.begin()))
-        continue;
-      Frame frame = binding.begin_call(own, *this);
-      entry.addresses.clear();
-      point_nodes(entry, frame);
-      entry.addresses.assign(own.begin(), own.end());
-      entry.addresses.push_back(workspace);
-    }
-  }
-
-  void* allocate(int64_t /*bytes*/) override { return workspace_; }
-  void* stream() override { internal_error("a graph's nodes have no stream"); }
-  void parallel_for(int64_t /*count*/, FunctionRef<void(int64_t, int64_t)> /*body*/) override {
-    internal_error("a graph runs nothing on the host");
-  }
-
-  cuda::Context context_ = nullptr;
-  std::vector<Entry> entries_;
-  int64_t workspace_bytes_ = 0;
-  void* workspace_ = nullptr;
-  cuda::Graph graph_ = nullptr;
-  cuda::RunnableGraph runnable_ = nullptr;
-};
-
-cuda::Function load_function(const Kernel& kernel, const std::string& image) {
-  cuda::Module module = nullptr;
-  driver().load_module(&module, image.data());
-  cuda::Function function = nullptr;
-  driver().get_function(&function, module, symbol_name(kernel).c_str());
-  driver().set_function_attribute(function, cuda::FunctionAttribute::MaxDynamicSharedBytes,
-                                  static_cast<int>(kernel.shared_bytes));
-  if (kernel.cluster > kPortableClusterSize) {
-    driver().set_function_attribute(function, cuda::FunctionAttribute::NonPortableClusterSize, 1);
-  }
-  return function;
-}
-
-class CudaExecutable final : public Executable {
- public:
-  CudaExecutable(CompiledProgram compiled, cuda::Context context) : compiled_(std::move(compiled)), context_(context) {
-    const RelaxedCaptureScope relaxed;
-    const ContextScope scope(context);
-    for (size_t i = 0; i < compiled_.images.size(); ++i) {
-      functions_.push_back(load_function(compiled_.signature.kernels[i], compiled_.images[i]));
-    }
-  }
-
-  std::unique_ptr<Launch> bind(const std::vector<int64_t>& scalars) const override {
-    return std::make_unique<CudaLaunch>(compiled_.signature, context_, functions_, scalars);
-  }
-
- private:
-  CompiledProgram compiled_;
-  cuda::Context context_;
-  std::vector<cuda::Function> functions_;
-};
-
-class CudaDevice final : public Device {
- public:
-  CudaDevice(int handle, const Target& target, std::string_view lowering)
-      : Device(target, format("{} {}", toolchain_id(target), lowering)) {
-    driver().retain_primary_context(&context_, handle);
-  }
-
- private:
-  std::unique_ptr<Executable> load(const Program& program, const std::string& key) const override {
-    return std::make_unique<CudaExecutable>(compile_program(program, target(), key), context_);
-  }
-
-  cuda::Context context_ = nullptr;
 };
 
 std::unique_ptr<Device> open_device(int ordinal, std::string_view lowering) {
@@ -377,19 +215,14 @@ std::unique_ptr<Device> open_device(int ordinal, std::string_view lowering) {
   target.units = attribute(cuda::DeviceAttribute::Multiprocessors);
   target.shared_bytes_per_block = std::min(target.shared_bytes_per_block, chip.shared_bytes_per_block);
   target.shared_bytes_per_unit = std::min(target.shared_bytes_per_unit, chip.shared_bytes_per_unit);
-  return std::make_unique<CudaDevice>(handle, target, lowering);
+  cuda::Context context = nullptr;
+  driver().retain_primary_context(&context, handle);
+  return std::make_unique<gpu::GpuDevice<Cuda>>(context, target, lowering);
 }
 
 OnceMap<std::pair<int, std::string>, Device> devices;
 
 }  // namespace
-
-std::unique_ptr<Replay> make_replay(std::span<const Launch* const> launches) {
-  if (launches.empty() || dynamic_cast<const CudaLaunch*>(launches.front()) == nullptr) return nullptr;
-  int version = 0;
-  driver().get_version(&version);
-  return version < cuda::GraphDriver::kOldestVersion ? nullptr : std::make_unique<CudaReplay>(launches);
-}
 
 Device& cuda_device(int ordinal, std::string_view lowering) {
   return devices.get({ordinal, std::string(lowering)}, [&] { return open_device(ordinal, lowering); });

@@ -16,44 +16,38 @@ void* library() {
   return handle;
 }
 
-// Becomes whichever Call it is assigned to.
-struct Symbol {
-  const char* name;
-
-  template <class... Args>
-  operator Call<Args...>() const {
-    void* address = dlsym(library(), name);
-    if (address == nullptr) fail("NVIDIA's driver lacks {}. Update it to one for CUDA 12.0 or later.", name);
-    return {name, reinterpret_cast<Result (*)(Args...)>(address)};
-  }
-};
+void report_failure(const char* call, gpu::Result result) {
+  const Call<gpu::Result, const char**> describe = symbol("cuGetErrorString");
+  const char* description = nullptr;
+  describe.function(result, &description);
+  fail("CUDA error {} in {}: {}", result, call, description != nullptr ? description : "unknown error");
+}
 
 Driver open_driver() {
-  const Call<unsigned> initialise = Symbol{"cuInit"};
+  const Call<unsigned> initialise = symbol("cuInit");
   initialise(0);
   return {
-      .get_version = Symbol{"cuDriverGetVersion"},
-      .get_device = Symbol{"cuDeviceGet"},
-      .get_device_attribute = Symbol{"cuDeviceGetAttribute"},
-      .retain_primary_context = Symbol{"cuDevicePrimaryCtxRetain"},
-      .get_current_context = Symbol{"cuCtxGetCurrent"},
-      .set_current_context = Symbol{"cuCtxSetCurrent"},
-      .exchange_capture_mode = Symbol{"cuThreadExchangeStreamCaptureMode"},
-      .load_module = Symbol{"cuModuleLoadData"},
-      .get_function = Symbol{"cuModuleGetFunction"},
-      .set_function_attribute = Symbol{"cuFuncSetAttribute"},
-      .launch = Symbol{"cuLaunchKernelEx"},
-      .encode_tensor_map = Symbol{"cuTensorMapEncodeTiled"},
+      .modules = {.exchange_capture_mode = symbol("cuThreadExchangeStreamCaptureMode"),
+                  .load = symbol("cuModuleLoadData"),
+                  .get_function = symbol("cuModuleGetFunction")},
+      .get_version = symbol("cuDriverGetVersion"),
+      .get_device = symbol("cuDeviceGet"),
+      .get_device_attribute = symbol("cuDeviceGetAttribute"),
+      .retain_primary_context = symbol("cuDevicePrimaryCtxRetain"),
+      .get_current_context = symbol("cuCtxGetCurrent"),
+      .set_current_context = symbol("cuCtxSetCurrent"),
+      .set_function_attribute = symbol("cuFuncSetAttribute"),
+      .launch = symbol("cuLaunchKernelEx"),
+      .encode_tensor_map = symbol("cuTensorMapEncodeTiled"),
   };
 }
 
 }  // namespace
 
-void report_failure(const char* call, Result result) {
-  const Call<Result, const char**> describe = Symbol{"cuGetErrorString"};
-  const char* description = nullptr;
-  describe.function(result, &description);
-  fail("CUDA error {} in {}: {}", result, call, description != nullptr ? description : "unknown error");
+gpu::Symbol symbol(const char* name) {
+  void* address = dlsym(library(), name);
+  if (address == nullptr) fail("NVIDIA's driver lacks {}. Update it to one for CUDA 12.0 or later.", name);
+  return {name, address, report_failure};
 }
 
 const Driver& driver() {
@@ -63,16 +57,16 @@ const Driver& driver() {
 
 const GraphDriver& graph_driver() {
   static const GraphDriver opened = {
-      .is_capturing = Symbol{"cuStreamIsCapturing"},
-      .create = Symbol{"cuGraphCreate"},
-      .add_kernel = Symbol{"cuGraphAddKernelNode_v2"},
-      .set_attribute = Symbol{"cuGraphKernelNodeSetAttribute"},
-      .add_edges = Symbol{"cuGraphAddDependencies_v2"},
-      .instantiate = Symbol{"cuGraphInstantiateWithFlags"},
-      .update_kernel = Symbol{"cuGraphExecKernelNodeSetParams_v2"},
-      .launch = Symbol{"cuGraphLaunch"},
-      .destroy_runnable = Symbol{"cuGraphExecDestroy"},
-      .destroy = Symbol{"cuGraphDestroy"},
+      .graphs = {.is_capturing = symbol("cuStreamIsCapturing"),
+                 .create = symbol("cuGraphCreate"),
+                 .instantiate = symbol("cuGraphInstantiateWithFlags"),
+                 .launch = symbol("cuGraphLaunch"),
+                 .destroy_runnable = symbol("cuGraphExecDestroy"),
+                 .destroy = symbol("cuGraphDestroy")},
+      .add_kernel = symbol("cuGraphAddKernelNode_v2"),
+      .set_attribute = symbol("cuGraphKernelNodeSetAttribute"),
+      .add_edges = symbol("cuGraphAddDependencies_v2"),
+      .update_kernel = symbol("cuGraphExecKernelNodeSetParams_v2"),
   };
   return opened;
 }

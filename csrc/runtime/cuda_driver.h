@@ -5,21 +5,20 @@
 #include <cstdint>
 #include <string>
 
+#include "runtime/gpu_driver.h"
+
 namespace tile::cuda {
 
-using Result = int;  // 0 is success
+using gpu::Call;
+using gpu::Function;
+using gpu::Graph;
+using gpu::GraphNode;
+using gpu::RunnableGraph;
 using Context = struct OpaqueContext*;
-using Module = struct OpaqueModule*;
-using Function = struct OpaqueFunction*;
-using Graph = struct OpaqueGraph*;
-using GraphNode = struct OpaqueGraphNode*;
-using RunnableGraph = struct OpaqueRunnableGraph*;
 
 enum class DeviceAttribute { Multiprocessors = 16, CapabilityMajor = 75, CapabilityMinor = 76 };
 enum class FunctionAttribute { MaxDynamicSharedBytes = 8, NonPortableClusterSize = 14 };
 enum class LaunchAttributeId { Cooperative = 2, ClusterDimension = 4, ProgrammaticStreamSerialization = 6 };
-enum class CaptureMode { Relaxed = 2 };
-enum class CaptureStatus { None = 0 };
 enum class DataType { U8 = 0, U16 = 1, U32 = 2, U64 = 4, F32 = 7 };
 enum class Interleave { None = 0 };
 enum class Swizzle { None = 0, Bytes32 = 1, Bytes64 = 2, Bytes128 = 3 };
@@ -65,29 +64,14 @@ struct alignas(128) EncodedTensorMap {
   std::array<uint64_t, 16> opaque;
 };
 
-[[noreturn]] void report_failure(const char* call, Result result);
-
-// One entry point. Calling it throws an Error if the driver reports one.
-template <class... Args>
-struct Call {
-  const char* name = nullptr;
-  Result (*function)(Args...) = nullptr;
-
-  void operator()(Args... args) const {
-    if (const Result result = function(args...); result != 0) report_failure(name, result);
-  }
-};
-
 struct Driver {
+  gpu::ModuleCalls modules;
   Call<int*> get_version;
   Call<int*, int> get_device;
   Call<int*, DeviceAttribute, int> get_device_attribute;
   Call<Context*, int> retain_primary_context;
   Call<Context*> get_current_context;
   Call<Context> set_current_context;
-  Call<CaptureMode*> exchange_capture_mode;
-  Call<Module*, const void*> load_module;
-  Call<Function*, Module, const char*> get_function;
   Call<Function, FunctionAttribute, int> set_function_attribute;
   Call<const LaunchConfig*, Function, void**, void**> launch;
   // Rank, address, extents, strides in bytes from the second dimension on, box, element strides.
@@ -100,22 +84,19 @@ struct Driver {
 struct GraphDriver {
   static constexpr int kOldestVersion = 12030;
 
-  Call<void*, CaptureStatus*> is_capturing;
-  Call<Graph*, unsigned> create;
+  gpu::GraphCalls graphs;
   Call<GraphNode*, Graph, const GraphNode*, size_t, const KernelNode*> add_kernel;
   Call<GraphNode, LaunchAttributeId, const void*> set_attribute;
   Call<Graph, const GraphNode*, const GraphNode*, const GraphEdge*, size_t> add_edges;
-  Call<RunnableGraph*, Graph, uint64_t> instantiate;
   Call<RunnableGraph, GraphNode, const KernelNode*> update_kernel;
-  Call<RunnableGraph, void*> launch;
-  Call<RunnableGraph> destroy_runnable;
-  Call<Graph> destroy;
 };
 
 const GraphDriver& graph_driver();
 
 // Opens and initialises the driver on first use, or throws an Error that says why it cannot.
 const Driver& driver();
+// Any other of its entry points.
+gpu::Symbol symbol(const char* name);
 
 // The newest CUDA release that the driver serves, as "13.0".
 std::string driver_version();

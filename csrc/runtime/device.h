@@ -71,6 +71,8 @@ int64_t scalar_value(const Program& program, const std::vector<int64_t>& scalars
 Device& host_device(int threads);
 // Opens the driver on first use. `lowering`, if given, names an older chip whose features alone are to be used.
 Device& cuda_device(int ordinal, std::string_view lowering = {});
+// Uses the HIP runtime that the process has loaded, and opens one only if there is none.
+Device& hip_device(int ordinal);
 // Runs on the host's memory. `units`, unless zero, replaces the chip's multiprocessor count.
 Device& simulated_device(std::string_view chip, int units = 0);
 

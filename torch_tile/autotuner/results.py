@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_tile import _C
+from torch_tile._gpu import gpu_device
 from torch_tile._jit import JITKernel
 from torch_tile._jit.compiling import Outcome
 from torch_tile.autotuner.trial import Settings
@@ -22,7 +23,7 @@ class Winner(NamedTuple):
 
 def _machine(device: torch.device) -> tuple[Any, ...]:
     if device.type == "cuda":
-        return torch.cuda.get_device_name(device), _C.cuda_device(device.index).units
+        return torch.cuda.get_device_name(device), gpu_device(device.index).units
     simulated = _C.current_simulation()
     place = _C.host_device(torch.get_num_threads()) if simulated is None else simulated
     return place.chip, place.units
