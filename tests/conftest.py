@@ -1,5 +1,6 @@
 import logging
 import os
+import zlib
 from contextlib import nullcontext
 
 import pytest
@@ -19,7 +20,22 @@ settings.load_profile("seeded")
 logging.getLogger("torch.__trace").addHandler = lambda _: None
 
 SIMULATED = ["sm_90a", "sm_80", "gfx942"]
-GPUS = ["cuda", "cuda-as-sm_80"] if torch.cuda.is_available() else []
+# These differ little from gfx942, so each gets one test in so many.
+SAMPLED = ["gfx90a", "gfx950"]
+NVIDIA_ONLY = [] if torch.version.hip else ["cuda-as-sm_80"]
+GPUS = ["cuda", *NVIDIA_ONLY] if torch.cuda.is_available() else []
+
+
+def pytest_addoption(parser):
+    parser.addoption("--one-in", type=int, default=12, help=f"the share of tests that runs on {' and '.join(SAMPLED)}")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_kept(item):
+        chip = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+        return chip not in SAMPLED or zlib.crc32(item.name.encode()) % config.getoption("one_in") == 0
+
+    items[:] = filter(is_kept, items)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -32,10 +48,10 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", *SIMULATED, *GPUS])
+@pytest.fixture(params=["cpu", *SIMULATED, *SAMPLED, *GPUS])
 def device(request):
     """Runs the test once on each target, and gives the device for its tensors."""
-    if request.param in SIMULATED:
+    if request.param in SIMULATED + SAMPLED:
         context = torch_tile.simulate(request.param)
     elif request.param == "cuda-as-sm_80":
         context = _testing.force_lowering("sm_80")

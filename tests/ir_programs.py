@@ -3,6 +3,7 @@
 import torch
 
 from torch_tile import _C, _testing
+from torch_tile._gpu import gpu_device
 
 TYPES = {
     torch.bool: "bool",
@@ -45,6 +46,12 @@ def simulated_chip():
     simulation = _C.exchange_simulation(None)
     _C.exchange_simulation(simulation)
     return simulation.chip if simulation else None
+
+
+def amd_chip(device):
+    """The name of the AMD GPU, real or simulated, that runs the device's kernels. Empty for any other."""
+    chip = gpu_device(0).chip if device.type == "cuda" else simulated_chip() or ""
+    return chip if chip.startswith("gfx") else ""
 
 
 def is_host(device):

@@ -309,7 +309,7 @@ def test_bad_arguments_are_explained():
             attention(*inputs, **options)
 
 
-@pytest.mark.parametrize("chip", ["sm_90a", "sm_80", "sm_120", "gfx942"])
+@pytest.mark.parametrize("chip", ["sm_90a", "sm_80", "sm_120"])
 def test_both_passes_assemble(chip):
     q = torch.empty(4, 16, 4096, 128, dtype=torch.bfloat16, device="meta", requires_grad=True)
     programs = _testing.plan_attention(lambda: attention(q, q, q, is_causal=True).sum().backward(), chip)

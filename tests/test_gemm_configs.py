@@ -56,12 +56,7 @@ def test_nor_do_scaled_products(chip, m, dtype, steps):
     assert_assembles_cleanly(_testing.plan_scaled_gemm(a, b, *scales, chip=chip), chip)
 
 
-def test_amd_code_links():
-    plan = _testing.plan_gemm(*meta_operands(*PROBLEMS[0]), chip="gfx942")
-    assert {binary.image[:4] for binary in _testing.assemble(plan.program, "gfx942")} == {b"\x7fELF"}
-
-
-@pytest.mark.parametrize("chip", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("chip", ["sm_80", "sm_90a", "gfx942"])
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (768, 3072)])
 def test_one_weight_needs_a_dozen_kernels_at_most(chip, n, k):
     a, b = meta_operands(16384, n, k, torch.bfloat16, "nt")

@@ -4,7 +4,7 @@ import ctypes
 
 import pytest
 import torch
-from ir_programs import assert_equal, integers, is_host, program, run, simulated_chip
+from ir_programs import amd_chip, assert_equal, integers, is_host, program, run, simulated_chip
 
 import torch_tile
 from torch_tile import _testing
@@ -126,7 +126,7 @@ def test_shuffle_and_ballot(device):
         with pytest.raises(RuntimeError, match=r"uses thread_index, but on .* a block is a single thread"):
             run(body, device, x=x, y=y)
         return
-    waves = x.view(-1, 64 if simulated_chip() == "gfx942" else 32)
+    waves = x.view(-1, 64 if amd_chip(device) else 32)
     lanes = torch.arange(waves.shape[1])
     votes = ((waves < 0).long() << lanes).sum(1, keepdim=True)
     expected = torch.broadcast_tensors(waves[:, (lanes * 5 + 3) % len(lanes)], (waves[:, 1:2] < 0).long(), votes)
@@ -143,7 +143,7 @@ def test_grid_barrier(device):
         grid_barrier()
       }"""
     y = integers(20, 128)
-    if is_host(device) or simulated_chip() == "gfx942":
+    if is_host(device) or amd_chip(device):
         with pytest.raises(RuntimeError, match="grid_barrier"):
             run(body, device, grid=20, y=y)
     else:
@@ -167,8 +167,8 @@ def test_the_simulator_checks_grid_barriers(body, grid, message):
 def test_print(device, capfd):
     body = """parallel (i) over [2] { print(i - 1, x[i], i == 1) text "100%s {} ", ": ", " ", "." }"""
     x = torch.tensor([0.25, -3], dtype=torch.bfloat16)
-    if simulated_chip() == "gfx942":
-        with pytest.raises(RuntimeError, match="gfx942 has no print"):
+    if amd_chip(device):
+        with pytest.raises(RuntimeError, match=f"{amd_chip(device)} has no print"):
             run(body, device, x=x)
         return
     run(body, device, x=x)

@@ -82,10 +82,6 @@ def test_math_functions(device, calls):
     stores = "\n".join(f"y[{row}, i] = {call}" for row, call in enumerate(calls))
     body = f"parallel (i) over [256] {{\n let a = x[0, i]\n let b = x[1, i]\n {stores} }}"
     y = torch.empty(len(calls), 256)
-    if simulated_chip() == "gfx942" and calls is FUNCTIONS:
-        with pytest.raises(RuntimeError, match="gfx942 has no tanf"):
-            run(body, device, x=x, y=y)
-        return
     a, b = x.double()
     expected = torch.stack(
         [function(a, b) if "b)" in call or "b," in call else function(a) for call, function in calls.items()]

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from ir_programs import amd_chip
 from language_checks import assert_equal, integers, refused, run
 
 import torch_tile.language as T
@@ -382,8 +383,8 @@ def test_print_and_assert(device, capfd, request):
             T.print(x[0:2])
 
     x = torch.tensor([4, 7], dtype=torch.int32, device=device)
-    if request.node.callspec.params["device"] == "gfx942":
-        with pytest.raises(RuntimeError, match="gfx942 has no print"):
+    if amd_chip(device):
+        with pytest.raises(RuntimeError, match=f"{amd_chip(device)} has no print"):
             run(report, x)
         return
     run(report, x)
