@@ -41,16 +41,19 @@ def parse(line: str) -> Instruction:
     )
 
 
-def control_flow(image: bytes) -> Any:
-    """A graph whose nodes count from 0, the entry, and each have their `code`."""
+def disassemble(image: bytes) -> str:
     with tempfile.NamedTemporaryFile() as file:
         file.write(image)
         file.flush()
         command = [llvm_tool("llvm-objdump"), "-d", "--symbolize-operands", "--no-leading-addr", file.name]
-        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def control_flow(image: bytes) -> Any:
+    """A graph whose nodes count from 0, the entry, and each have their `code`."""
     blocks: list[list[Instruction]] = [[]]
     labels = {}
-    for line in listing.splitlines():
+    for line in disassemble(image).splitlines():
         if label := re.match(r"<(L\d+)>:", line):
             labels[label[1]] = len(blocks)
             blocks.append([])

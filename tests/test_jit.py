@@ -238,6 +238,13 @@ def test_sources_and_registers_need_no_gpu(tmp_path):
     assert next(tmp_path.glob("scaled-*.tile")).read_text() == kernel.prim_func.script()
 
 
+def test_nor_do_those_for_amd():
+    kernel = torch_tile.jit(scale, target={"kind": "hip", "arch": "gfx950"})(64)
+    assert "gfx950" in kernel.get_kernel_source()
+    assert 0 < kernel.n_regs <= 32
+    assert kernel.n_spills == 0
+
+
 def test_disable_cache_leaves_the_disk_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_TILE_CACHE_DIR", str(tmp_path))
     torch_tile.disable_cache()

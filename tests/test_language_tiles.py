@@ -372,7 +372,7 @@ def test_an_assert_that_no_kernel_would_check_is_refused():
         T.prim_func(late)
 
 
-def test_print_and_assert(device, capfd, request):
+def test_print_and_assert(device, capfd):
     n = T.dynamic("n")
 
     @T.prim_func

@@ -75,11 +75,13 @@ class AmdEmitter final : public Emitter {
     constexpr unsigned kConstantSpace = 4;
     const std::string& chip = target_.name;
     const int version = (chip[3] - '0') * 1000 + (chip[4] - '0') * 100 + std::stoi(chip.substr(5), nullptr, 16);
-    const std::pair<const char*, llvm::Constant*> options[] = {
-        {"__oclc_ISA_version", ir_.getInt32(version)},  {"__oclc_ABI_version", ir_.getInt32(kCodeObjectVersion)},
-        {"__oclc_wavefrontsize64", ir_.getInt8(1)},     {"__oclc_correctly_rounded_sqrt32", ir_.getInt8(1)},
-        {"__oclc_unsafe_math_opt", ir_.getInt8(0)},     {"__oclc_finite_only_opt", ir_.getInt8(0)},
-        {"__oclc_daz_opt", ir_.getInt8(0)}};
+    const std::pair<const char*, llvm::Constant*> options[] = {{"__oclc_ISA_version", ir_.getInt32(version)},
+                                                               {"__oclc_ABI_version", ir_.getInt32(kCodeObjectVersion)},
+                                                               {"__oclc_wavefrontsize64", ir_.getInt8(1)},
+                                                               {"__oclc_correctly_rounded_sqrt32", ir_.getInt8(1)},
+                                                               {"__oclc_unsafe_math_opt", ir_.getInt8(0)},
+                                                               {"__oclc_finite_only_opt", ir_.getInt8(0)},
+                                                               {"__oclc_daz_opt", ir_.getInt8(0)}};
     for (const auto& [name, setting] : options) {
       module_.insertGlobalVariable(new llvm::GlobalVariable(setting->getType(), true,
                                                             llvm::GlobalValue::LinkOnceODRLinkage, setting, name,
@@ -146,18 +148,18 @@ class AmdEmitter final : public Emitter {
       Value* within = call("llvm.amdgcn.fmed3.f32", x->getType(), {x, number(-largest), number(largest)});
       return ir_.CreateSelect(ir_.CreateFCmpUNO(x, x), x, within);
     };
-    return map_lanes(ir_, {map_lanes(ir_, {value}, 1, [&](const Values& lane) { return saturated(lane[0]); })}, 4,
-                     [&](const Values& part) {
-                       const int lanes = lane_count(part[0]);
-                       Value* word = ir_.getInt32(0);
-                       for (int first = 0; first < lanes; first += 2) {
-                         word = call(tile::format("llvm.amdgcn.cvt.pk.{}.f32", kind), word->getType(),
-                                     {slice_lanes(ir_, part[0], first, 1),
-                                      slice_lanes(ir_, part[0], std::min(first + 1, lanes - 1), 1), word,
-                                      ir_.getInt1(first != 0)});
-                       }
-                       return from_words(ir_, {word}, value_type({to, lanes}));
-                     });
+    return map_lanes(
+        ir_, {map_lanes(ir_, {value}, 1, [&](const Values& lane) { return saturated(lane[0]); })}, 4,
+        [&](const Values& part) {
+          const int lanes = lane_count(part[0]);
+          Value* word = ir_.getInt32(0);
+          for (int first = 0; first < lanes; first += 2) {
+            word = call(tile::format("llvm.amdgcn.cvt.pk.{}.f32", kind), word->getType(),
+                        {slice_lanes(ir_, part[0], first, 1),
+                         slice_lanes(ir_, part[0], std::min(first + 1, lanes - 1), 1), word, ir_.getInt1(first != 0)});
+          }
+          return from_words(ir_, {word}, value_type({to, lanes}));
+        });
   }
 
   Value* widen_float8(Scalar from, Value* bits) override {

@@ -15,7 +15,8 @@ std::string resource_report(const std::string& object) {
     llvm::Error error = llvm::Error::success();
     for (const auto& note : file.notes(section, error)) {
       if (note.getType() != llvm::ELF::NT_AMDGPU_METADATA) continue;
-      ensure(metadata.readFromBlob(note.getDescAsStringRef(section.sh_addralign), false), "LLVM's metadata can be read");
+      ensure(metadata.readFromBlob(note.getDescAsStringRef(section.sh_addralign), false),
+             "LLVM's metadata can be read");
     }
     llvm::cantFail(std::move(error));
   }

@@ -3,8 +3,8 @@
 #include <llvm/Config/llvm-config.h>
 
 #include "codegen/compilation.h"
-#include "codegen/rocm_files.h"
 #include "codegen/ptx_assembler.h"
+#include "codegen/rocm_files.h"
 
 namespace tile {
 namespace {

@@ -58,7 +58,8 @@ std::string loaded_library(std::string_view name) {
 std::string_view ocml_bitcode() {
   static const std::string bitcode = [] {
     for (const Path& folder : ocml_folders()) {
-      if (const auto file = llvm::MemoryBuffer::getFile((folder / "ocml.bc").string())) return (*file)->getBuffer().str();
+      if (const auto file = llvm::MemoryBuffer::getFile((folder / "ocml.bc").string()))
+        return (*file)->getBuffer().str();
     }
     return std::string();
   }();

@@ -96,7 +96,8 @@ std::optional<AttentionConfig> backward_holding_own(const AttentionSizes& sizes,
   const int64_t sums = owner == GradientOwner::Keys ? both : widths.tile_width;
   // Products read the streamed tiles both ways round, and get a copy for each.
   const int64_t element = byte_size(sizes.scalar);
-  std::optional<AttentionConfig> config = holding_own(widths, owner, both * element + sums * 4, 2 * both * element, target);
+  std::optional<AttentionConfig> config =
+      holding_own(widths, owner, both * element + sums * 4, 2 * both * element, target);
   if (config) config->blocks_per_unit = 1;
   return config;
 }
@@ -143,7 +144,8 @@ bool adds_atomically(const AttentionSizes& sizes, const Target& target) {
   const bool halves =
       widest <= 64 || round_up(sizes.width, int64_t{32}) != 96 || !has_warpgroup_products(sizes.scalar, target);
   // Where operands are loaded plainly, a wave's sums are too scattered to add quickly.
-  return !target.is_sequential() && !target.loads_operands_plainly() && halves && widest <= 128 && sizes.keys >= kKeysPerColumn * widest;
+  return !target.is_sequential() && !target.loads_operands_plainly() && halves && widest <= 128 &&
+         sizes.keys >= kKeysPerColumn * widest;
 }
 
 AttentionConfig choose_backward_config(const AttentionSizes& sizes, GradientOwner owner, const Target& target) {

@@ -78,7 +78,8 @@ class Survey {
     usage.is_pinned |= lanes > 1;
     const int64_t extent = vector != nullptr ? *as_integer(vector->end) : 1;
     if (std::ranges::any_of(indices, [](const Expr& index) { return index->is_data; })) {
-      usage.widest = std::max<int64_t>(usage.widest, std::gcd<int64_t>(extent, target_.vector_bytes / byte_size(buffer->scalar)));
+      usage.widest =
+          std::max<int64_t>(usage.widest, std::gcd<int64_t>(extent, target_.vector_bytes / byte_size(buffer->scalar)));
       return;
     }
     const Shape first = element_in(indices, 0);
@@ -192,7 +193,8 @@ Layout best_layout(const Layout& current, const Usage& usage, int element_bytes)
   std::vector<Swizzle> swizzles = {{}};
   for (int64_t chunks = 2; chunks <= kMostChunks; chunks *= 2) {
     for (int64_t unit = narrowest; unit * chunks * element_bytes <= kSpanBytes; unit *= 2) {
-      for (int64_t line = unit * chunks; cells % (line * chunks) == 0; line *= 2) swizzles.push_back({unit, chunks, line});
+      for (int64_t line = unit * chunks; cells % (line * chunks) == 0; line *= 2)
+        swizzles.push_back({unit, chunks, line});
     }
   }
   Layout best = current;

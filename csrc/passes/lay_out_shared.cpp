@@ -36,7 +36,8 @@ bool fills(const Stmt& stmt, const Buffer& tile) {
 bool load_twice(Block& body, const Buffer& tile, int k_dim) {
   bool possible = !tile->layout;
   walk(body, [&](const Stmt& stmt) {
-    for (const Access& access : own_accesses(stmt)) possible &= access.buffer != tile || !access.writes || fills(stmt, tile);
+    for (const Access& access : own_accesses(stmt))
+      possible &= access.buffer != tile || !access.writes || fills(stmt, tile);
   });
   if (!possible) return false;
   const Buffer twin = make_buffer(*tile);
@@ -61,7 +62,8 @@ std::unordered_map<Buffer, int> k_dims(Kernel& kernel, const Target& target) {
   // Later passes need some too.
   const int64_t reserve = target.shared_budget(kernel.blocks_per_unit) / 4;
   std::erase_if(disputed, [&](const Buffer& tile) {
-    return spare_shared_bytes(kernel, target) - tile->bytes() >= reserve && load_twice(kernel.body, tile, dims.at(tile));
+    return spare_shared_bytes(kernel, target) - tile->bytes() >= reserve &&
+           load_twice(kernel.body, tile, dims.at(tile));
   });
   for_each_operand(kernel.body, [&](Buffer& buffer, int dim) { dims.emplace(buffer, dim); });
   for (const Buffer& buffer : disputed) dims.erase(buffer);

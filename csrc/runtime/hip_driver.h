@@ -37,7 +37,8 @@ struct Driver {
   Call<int*> get_current_device;
   Call<int> set_current_device;
   // Grid, block, dynamic shared bytes, stream, parameters, extra.
-  Call<gpu::Function, uint32_t, uint32_t, uint32_t, uint32_t, uint32_t, uint32_t, uint32_t, void*, void**, void**> launch;
+  Call<gpu::Function, uint32_t, uint32_t, uint32_t, uint32_t, uint32_t, uint32_t, uint32_t, void*, void**, void**>
+      launch;
   Call<gpu::GraphNode*, gpu::Graph, const gpu::GraphNode*, size_t, const KernelNode*> add_kernel;
   Call<gpu::RunnableGraph, gpu::GraphNode, const KernelNode*> update_kernel;
 };

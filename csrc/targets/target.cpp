@@ -124,7 +124,8 @@ std::vector<MatrixInstruction> mfma_instructions(std::string_view chip) {
 std::vector<BankRule> lds_bank_rules(std::string_view chip) {
   std::vector<BankRule> rules = {{true, 4, 32, 0xFFFF'FFFF}, {true, 8, 32, 0xFFFF}, {true, 16, 32, 0xFF}};
   if (chip == "gfx950") {
-    rules.insert(rules.end(), {{false, 4, 64, ~uint64_t{0}}, {false, 8, 64, 0xFFFF'FFFF}, {false, 16, 64, 0x0FF0'F00F}});
+    rules.insert(rules.end(),
+                 {{false, 4, 64, ~uint64_t{0}}, {false, 8, 64, 0xFFFF'FFFF}, {false, 16, 64, 0x0FF0'F00F}});
   } else {
     rules.insert(rules.end(), {{false, 4, 32, 0xFFFF'FFFF}, {false, 8, 32, 0xFFFF}, {false, 16, 32, 0x00F0'000F}});
   }

@@ -9,6 +9,7 @@
 
 #include "codegen/codegen.h"
 #include "codegen/ptx_assembler.h"
+#include "codegen/rocm_files.h"
 #include "ir/builder.h"
 #include "ir/operations.h"
 #include "ir/text.h"
@@ -201,8 +202,12 @@ TEST(GpuCodegen, InstructionsThatAChipLacksAreRefused) {
           << use.text;
     }
   }
-  EXPECT_THAT([] { compile(kernel_around("c[0] = tanh(c[0])"), "gfx942"); },
-              ThrowsMessage<Error>(HasSubstr("gfx942 has no tanhf: it needs ROCm's ocml")));
+  // One intrinsic serves both kinds of 8-bit floats, and would read these as the chip's own.
+  for (const auto& [chip, operand] : {std::pair{"gfx90a", "e4m3"}, {"gfx942", "e4m3"}, {"gfx950", "e4m3fnuz"}}) {
+    const std::string bytes = format("bitcast(h[0 lanes 4], {}x8)", operand);
+    const Kernel kernel = kernel_around(format("mma(16, 16, 32, {0}, {0}) -> c[0 lanes 4]", bytes));
+    EXPECT_THAT([&] { compile(kernel, chip); }, ThrowsMessage<Error>(HasSubstr("has no 16x16x32 matrix instruction")));
+  }
   Kernel clustered = kernel_around("");
   clustered.cluster = 2;
   EXPECT_THAT([&] { compile(clustered, "sm_80"); },
@@ -248,11 +253,15 @@ TEST(GpuCodegen, EveryOperationAssemblesWithItsMathInlined) {
           op == Op::Exp || op == Op::Exp2 || op == Op::Log || op == Op::Log2 || op == Op::Exp10 || op == Op::Log10;
       return exists(op) && (op <= Op::Rsqrt || op >= Op::CopySign || (is_exp_or_log && scalar != Scalar::F64));
     };
+    const auto is_on_amd = [&](Op op) { return codegen::ocml_bitcode().empty() ? is_native_on_amd(op) : exists(op); };
     const int lanes = byte_size(scalar) == 8 ? 1 : 2;
     const Binary binary = compile(with_every_operation(scalar, lanes, exists), "sm_80");
     EXPECT_EQ(header_of(binary.image).e_machine, EM_CUDA);
     EXPECT_THAT(binary.assembly, Not(HasSubstr(".func")));
-    EXPECT_EQ(header_of(compile(with_every_operation(scalar, lanes, is_native_on_amd), "gfx90a").image).e_type, ET_DYN);
+    for (const char* chip : kAmdChips) {
+      EXPECT_THAT(compile(with_every_operation(scalar, lanes, is_on_amd), chip).assembly,
+                  AllOf(HasSubstr("s_endpgm"), Not(HasSubstr("s_swappc"))));
+    }
   }
 }
 

@@ -43,6 +43,11 @@ Shape stages_of(const Source& source, std::string_view chip) {
   return stages;
 }
 
+// Without asynchronous copies one stage is in registers, and shared memory has two at most.
+int64_t in_shared(int stages, std::string_view chip) {
+  return gpu_target(chip).async_copy ? std::max(stages, 1) : std::clamp(stages - 1, 1, 2);
+}
+
 TEST(SerializeTiles, MultipliesByATileBothWaysRound) {
   expect_right(kProduct.with("-> sums\n", "-> sums\n    gemm a, b -> sums transpose_b\n"), {3});
 }
@@ -50,7 +55,7 @@ TEST(SerializeTiles, MultipliesByATileBothWaysRound) {
 TEST(Pipelines, RunAnyNumberOfIterations) {
   for (const int stages : {0, 1, 2, 3, 4}) {
     const Source source = kProduct.with("stages 3", format("stages {}", stages));
-    for (const std::string_view chip : kGpus) EXPECT_THAT(stages_of(source, chip), Each(std::max(stages, 1)));
+    for (const std::string_view chip : kGpus) EXPECT_THAT(stages_of(source, chip), Each(in_shared(stages, chip)));
     for (const int steps : {0, 1, 2, stages, stages + 1, 8}) {
       expect_right(source, {steps}, kGpus);
       expect_right(source.with("to steps", format("to {}", steps)), {0}, kGpus);
@@ -62,7 +67,7 @@ TEST(Pipelines, TakeTheirBoundsFromMemory) {
   for (const char* range : {"0 to table[1] + 3", "table[2] + 3 to 8 step 2", "table[1] to table[1]"}) {
     const Source source = kProduct.with("0 to steps", range);
     expect_right(source, {0});
-    for (const std::string_view chip : kGpus) EXPECT_THAT(stages_of(source, chip), Each(3));
+    for (const std::string_view chip : kGpus) EXPECT_THAT(stages_of(source, chip), Each(in_shared(3, chip)));
   }
 }
 
@@ -93,14 +98,14 @@ TEST(Pipelines, LeaveACopyInPlaceIfItsTileIsStillNeeded) {
                             .with("  for k", "  copy w[0 +: 32, 0 +: 32] -> b\n  for k")
                             .with("-> sums\n", "-> sums\n    copy w[k * 32 + 32 +: 32, 0 +: 32] -> b\n");
   expect_right(source, {5});
-  for (const std::string_view chip : kGpus) EXPECT_THAT(stages_of(source, chip), ElementsAre(3, 1));
+  for (const std::string_view chip : kGpus) EXPECT_THAT(stages_of(source, chip), ElementsAre(in_shared(3, chip), 1));
 }
 
 TEST(Pipelines, LeaveACopyInPlaceIfTheLoopWritesItsSource) {
   const Source source =
       kProduct.with("-> sums\n", "-> sums\n    copy a[0 +: 32, 0 +: 32] -> w[k * 32 + 32 +: 32, 0 +: 32]\n");
   expect_right(source, {5});
-  for (const std::string_view chip : kGpus) EXPECT_THAT(stages_of(source, chip), ElementsAre(3, 1));
+  for (const std::string_view chip : kGpus) EXPECT_THAT(stages_of(source, chip), ElementsAre(in_shared(3, chip), 1));
 }
 
 TEST(Pipelines, LeaveACopyInPlaceIfTheLoopDecidesWhereItReads) {
@@ -108,7 +113,7 @@ TEST(Pipelines, LeaveACopyInPlaceIfTheLoopDecidesWhereItReads) {
                             .with("w[k * 32", "w[kept[0] * 32")
                             .with("-> sums\n", "-> sums\n    kept[0] = table[k]\n");
   expect_right(source, {5});
-  for (const std::string_view chip : kGpus) EXPECT_THAT(stages_of(source, chip), ElementsAre(3, 1));
+  for (const std::string_view chip : kGpus) EXPECT_THAT(stages_of(source, chip), ElementsAre(in_shared(3, chip), 1));
 }
 
 TEST(Pipelines, DoNotRefillAStageThatIsBeingStored) {
@@ -139,7 +144,7 @@ Source in_parts(const Shape& rows) {
 TEST(Pipelines, FillATileFromSeveralCopies) {
   const Source source = in_parts({8, 0, 24, 16});
   expect_right(source, {8});
-  for (const std::string_view chip : kGpus) EXPECT_THAT(stages_of(source, chip), Each(3));
+  for (const std::string_view chip : kGpus) EXPECT_THAT(stages_of(source, chip), Each(in_shared(3, chip)));
   const std::vector<Copy> copies = After("specialize-warps", source, "sm_90a").all<Copy>();
   EXPECT_EQ(std::ranges::count(copies, CopyMode::Bulk, &Copy::mode), 5);
 }
@@ -156,7 +161,7 @@ TEST(Pipelines, RunGathersAhead) {
   const Source source =
       kProduct.with(kWholeCopy, "parallel (i, j) over [32, 32] { b[i, j] = w[table[(k + i) % 8] * 9 + i, j] }\n");
   expect_right(source, {8});
-  for (const std::string_view chip : kGpus) EXPECT_THAT(stages_of(source, chip), Each(3));
+  for (const std::string_view chip : kGpus) EXPECT_THAT(stages_of(source, chip), Each(in_shared(3, chip)));
   EXPECT_THAT(lowered(source, "sm_80").loads("w"), IsEmpty());
 
   const Source steered = source.with("  for k", "  kept[0] = 0\n  for k")

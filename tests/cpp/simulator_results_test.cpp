@@ -179,13 +179,19 @@ void for_each_place(const Layout& layout, FunctionRef<void(int64_t, Position)> e
   for (int64_t i = 0; i < layout.size(Axis::Thread) * count; ++i) each(i, position_in(layout, i / count, i % count));
 }
 
+// Where the lanes hold an operand of the hardware's product, which is the transpose of ours if it is swapped.
+Layout hardware_layout(const MatrixInstruction& mma, char matrix) {
+  if (!mma.swapped) return matrix == 'A' ? mma.a : matrix == 'B' ? mma.b : mma.c;
+  return (matrix == 'A' ? mma.b : matrix == 'B' ? mma.a : mma.c).select({1, 0});
+}
+
 TEST(SimulatorResults, OperandsInTheTargetsLayoutsMultiplyCorrectly) {
-  for (const char* chip : {"sm_80", "gfx942"}) {
+  for (const char* chip : {"sm_80", "gfx90a", "gfx942", "gfx950"}) {
     for (const MatrixInstruction& mma : gpu_target(chip).matrix_instructions) {
       if (mma.operand == Scalar::U8) continue;  // the values are signed
       Simulation simulation(format(R"(
-        tensor a: i32[512]
-        tensor b: i32[512]
+        tensor a: i32[1024]
+        tensor b: i32[1024]
         tensor c: i32[512]
         kernel "k" threads {0} {{
           local r: {1}[{5}]
@@ -197,10 +203,10 @@ TEST(SimulatorResults, OperandsInTheTargetsLayoutsMultiplyCorrectly) {
                                    mma.threads(), name_of(mma.accumulator), name_of(mma.operand),
                                    mma.a.size(Axis::Register), mma.b.size(Axis::Register), mma.c.size(Axis::Register),
                                    mma.m(), mma.n(), mma.k()));
-      for_each_place(mma.a, [&](int64_t i, Position at) { simulation.tensor<int>(0)[i] = a_value(at.row, at.column); });
-      for_each_place(mma.b, [&](int64_t i, Position at) { simulation.tensor<int>(1)[i] = b_value(at.row, at.column); });
+      for_each_place(hardware_layout(mma, 'A'), [&](int64_t i, Position at) { simulation.tensor<int>(0)[i] = a_value(at.row, at.column); });
+      for_each_place(hardware_layout(mma, 'B'), [&](int64_t i, Position at) { simulation.tensor<int>(1)[i] = b_value(at.row, at.column); });
       ASSERT_EQ(simulation.run(chip), "");
-      for_each_place(mma.c, [&](int64_t i, Position at) {
+      for_each_place(hardware_layout(mma, 'D'), [&](int64_t i, Position at) {
         ASSERT_EQ(simulation.tensor<int>(2)[i], 1 + product(at, mma.k())) << chip << " " << name_of(mma.operand);
       });
     }
@@ -300,36 +306,43 @@ TEST(SimulatorResults, ADescriptorMustHaveTheSwizzleOfTheLoad) {
                                ::testing::HasSubstr("used one of 128")));
 }
 
+void expect_as_in_table(const MatrixInstruction& mma, const std::filesystem::path& file) {
+  const auto formulas = sim::mma_formulas(Vendor::Amd, mma.operand, mma.accumulator, 16, 16, static_cast<int>(mma.k()));
+  ASSERT_TRUE(formulas.has_value());
+  std::ifstream table(file);
+  std::string line;
+  std::getline(table, line);
+  int64_t rows = 0;
+  for (; std::getline(table, line); ++rows) {
+    std::ranges::replace(line, ',', ' ');
+    char matrix = 0;
+    Position expected;
+    int lane = 0;
+    int word = 0;
+    int element = 0;
+    std::istringstream(line) >> matrix >> expected.row >> expected.column >> lane >> word >> element;
+    const int index = word * 4 / byte_size(matrix == 'D' ? mma.accumulator : mma.operand) + element;
+    const sim::OperandFormula formula = matrix == 'A' ? formulas->a : matrix == 'B' ? formulas->b : formulas->c;
+    ASSERT_TRUE(formula(lane, index) == expected) << line;
+    ASSERT_TRUE(position_in(hardware_layout(mma, matrix), lane, index) == expected) << line;
+  }
+  EXPECT_EQ(rows, 2 * 16 * mma.k() + 16 * 16);
+}
+
 // The tables come from AMD's Matrix Instruction Calculator, and are not part of this repository.
 TEST(SimulatorResults, MfmaOperandsAgreeWithAmdsTables) {
   const std::filesystem::path tables = "../shared/reference/mfma";  // from the root, where tests run
   if (!std::filesystem::exists(tables)) GTEST_SKIP() << "no tables in " << tables;
-  for (const MatrixInstruction& mma : gpu_target("gfx942").matrix_instructions) {
-    const int bytes = byte_size(mma.operand);
-    const std::string name = format("mfma_16x16x{}_{}.csv", mma.k(),
-                                    bytes <= 2 ? format("b{}", 8 * bytes) : std::string(name_of(mma.operand)));
-    const auto formulas =
-        sim::mma_formulas(Vendor::Amd, mma.operand, mma.accumulator, 16, 16, static_cast<int>(mma.k()));
-    ASSERT_TRUE(formulas.has_value()) << name;
-    std::ifstream table(tables / name);
-    std::string line;
-    std::getline(table, line);
-    int64_t rows = 0;
-    for (; std::getline(table, line); ++rows) {
-      std::ranges::replace(line, ',', ' ');
-      char matrix = 0;
-      Position expected;
-      int lane = 0;
-      int word = 0;
-      int element = 0;
-      std::istringstream(line) >> matrix >> expected.row >> expected.column >> lane >> word >> element;
-      const int index = word * 4 / (matrix == 'D' ? byte_size(mma.accumulator) : bytes) + element;
-      const sim::OperandFormula formula = matrix == 'A' ? formulas->a : matrix == 'B' ? formulas->b : formulas->c;
-      const Layout& layout = matrix == 'A' ? mma.a : matrix == 'B' ? mma.b : mma.c;
-      ASSERT_TRUE(formula(lane, index) == expected) << name << ": " << line;
-      ASSERT_TRUE(position_in(layout, lane, index) == expected) << name << ": " << line;
+  for (const char* chip : {"gfx90a", "gfx942", "gfx950"}) {
+    for (const MatrixInstruction& mma : gpu_target(chip).matrix_instructions) {
+      const int64_t k_bytes = mma.k() * byte_size(mma.operand);
+      if (k_bytes == 64) continue;  // new in gfx950, which the calculator does not know
+      const bool is_shared = byte_size(mma.operand) <= 2 && k_bytes == 32;
+      const std::string type = is_shared ? format("b{}", 8 * byte_size(mma.operand)) : std::string(name_of(mma.operand));
+      const std::string name = format("mfma_16x16x{}_{}.csv", mma.k(), type);
+      SCOPED_TRACE(format("{} {}", chip, name));
+      expect_as_in_table(mma, tables / name);
     }
-    EXPECT_EQ(rows, 2 * 16 * mma.k() + 16 * 16) << name;
   }
 }
 

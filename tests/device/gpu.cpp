@@ -33,7 +33,8 @@ Gpu open_nvidia() {
   cuda::driver().retain_primary_context(&context, handle);
   cuda::driver().set_current_context(context);
   using cuda::symbol;
-  return {&device, symbol("cuMemAlloc_v2"), symbol("cuMemFree_v2"), symbol("cuMemcpyHtoD_v2"), symbol("cuMemcpyDtoH_v2")};
+  return {&device, symbol("cuMemAlloc_v2"), symbol("cuMemFree_v2"), symbol("cuMemcpyHtoD_v2"),
+          symbol("cuMemcpyDtoH_v2")};
 }
 
 Gpu open_amd() {

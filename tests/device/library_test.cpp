@@ -96,7 +96,8 @@ struct AttentionReference {
       for (size_t d = 0; d < width; ++d) sum += a[i * width + d] * b[j * width + d];
       return sum;
     };
-    const auto add = [&](std::vector<double>& sums, size_t i, double factor, const std::vector<double>& rows, size_t j) {
+    const auto add = [&](std::vector<double>& sums, size_t i, double factor, const std::vector<double>& rows,
+                         size_t j) {
       for (size_t d = 0; d < width; ++d) sums[i * width + d] += factor * rows[j * width + d];
     };
     for (size_t i = 0; i < q.size() / width; ++i) {
@@ -123,7 +124,8 @@ class Attention : public OnGpu {
                                 .options = {.scale = 0.375, .after = 0}};
     std::array<char*, kRoles> addresses = {};
     const auto give = [&](AttentionProblem::Role role, const Tensor& tensor) {
-      problem.operands[role] = role == kLse ? AttentionOperand{F32, {0, 0, 1}} : AttentionOperand{scalar, {0, 0, width, 1}};
+      problem.operands[role] =
+          role == kLse ? AttentionOperand{F32, {0, 0, 1}} : AttentionOperand{scalar, {0, 0, width, 1}};
       addresses[role] = static_cast<char*>(tensor.address());
     };
     const auto run_pass = [&] {

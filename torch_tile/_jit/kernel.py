@@ -210,17 +210,23 @@ class JITKernel:
         raise NotImplementedError("export_library writes a TVM module, which is out of scope. Use export_ptx.")
 
     def _most(self, pattern: str) -> int:
-        return max(int(count) for binary in self._nvidia_binaries() for count in re.findall(pattern, binary.log))
+        return max((int(count) for binary in self._binaries() for count in re.findall(pattern, binary.log)), default=-1)
+
+    def _registers(self, nvidia_pattern: str, amd_pattern: str, nvidia_unit: int = 1) -> int:
+        count = max(self._most(nvidia_pattern) // nvidia_unit, self._most(amd_pattern))
+        if count < 0:
+            raise RuntimeError(f'{self.name} is not compiled for a GPU here. Give it target="cuda" or target="hip".')
+        return count
 
     @property
     def n_regs(self) -> int:
         """Registers per thread, in the kernel that has most."""
-        return self._most(r"[Uu]sed (\d+) registers")
+        return self._registers(r"[Uu]sed (\d+) registers", r"vgpr_count: (\d+)")
 
     @property
     def n_spills(self) -> int:
         """Registers spilled, in the kernel that spills most."""
-        return self._most(r"(\d+) bytes spill stores") // 4
+        return self._registers(r"(\d+) bytes spill stores", r"vgpr_spill_count: (\d+)", nvidia_unit=4)
 
 
 def _write(path: str | Path, text: str) -> None:
