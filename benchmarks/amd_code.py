@@ -144,6 +144,7 @@ ARITHMETIC: dict[str, Callable[..., Lanes]] = {
     r"lshlrev_b32": lambda a, b: b << a,
     r"lshrrev_b32": lambda a, b: b >> a,
     r"bfe_u32": lambda a, b, c: a >> b & (1 << c) - 1,
+    r"bfe_i32": lambda a, b, c: a << 64 - b - c >> 64 - c,
     r"add3_u32": lambda a, b, c: a + b + c,
     r"or3_b32": lambda a, b, c: a | b | c,
     r"xad_u32": lambda a, b, c: (a ^ b) + c,
@@ -179,7 +180,7 @@ class Registers:
         if several := re.fullmatch(r"(\w)\[(\d+):(\d+)\]", operands[0]):
             for number in range(int(several[2]), int(several[3]) + 1):
                 self.known.pop(f"{several[1]}{number}", None)
-        elif function and name != "s_bfe_u32" and all(value is not None for value in inputs):
+        elif function and not name.startswith("s_bfe") and all(value is not None for value in inputs):
             self.known[operands[0]] = function(*inputs) & 0xFFFFFFFF
 
 

@@ -148,7 +148,8 @@ class Emitter {
   llvm::Function* function_ = nullptr;
   Location where_;
   std::unordered_map<const ExprNode*, Value*> variables_;
-  std::unordered_map<const ExprNode*, Value*> statement_values_;  // no longer, as memory may change
+  // Kept no longer, as memory may change. Each holds on to its node, or a temporary's address could come round again.
+  std::unordered_map<const ExprNode*, std::pair<Expr, Value*>> statement_values_;
   Value* thread_index_ = nullptr;
   Value* wave_index_ = nullptr;
   std::array<Value*, 3> block_indices_ = {};

@@ -49,9 +49,10 @@ llvm::Type* Emitter::memory_type(Type type) {
 }
 
 Value* Emitter::value(const Expr& expr) {
-  if (const auto known = statement_values_.find(expr.get()); known != statement_values_.end()) return known->second;
+  if (const auto known = statement_values_.find(expr.get()); known != statement_values_.end())
+    return known->second.second;
   Value* result = compute(expr);
-  statement_values_.emplace(expr.get(), result);
+  statement_values_.try_emplace(expr.get(), expr, result);
   return result;
 }
 

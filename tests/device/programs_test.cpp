@@ -44,33 +44,44 @@ TEST_F(Programs, ReductionsAcrossLanesAndWaves) {
   }
 }
 
-TEST_F(Programs, AtomicsFromSeveralBlocks) {
-  constexpr int kBlocks = 5;
-  constexpr int kColumns = 512;
-  // Small integers, whose sums are exact in any order.
-  std::vector<double> terms(size_t{kBlocks} * kColumns);
-  for (size_t i = 0; i < terms.size(); ++i) terms[i] = static_cast<double>(i * 7919 % 23) - 11;
-  for (const Scalar scalar : {I32, I64, F16, BF16, F32, F64}) {
-    for (const std::string_view combine : {"add", "max"}) {
-      SCOPED_TRACE(format("{} {}", combine, name_of(scalar)));
-      const Tensor x(scalar, terms);
-      std::vector<double> expected(kColumns, -3);
-      const Tensor y(scalar, expected);
-      run(format(R"(
-        tensor x: {0}[5, 512]
-        tensor y: {0}[512]
-        kernel "combine" grid [5] threads 128 {{
-          parallel (i) over [512] {{ y[i] = x[block_index(0), i] atomic {1} }}
-        }})",
-                 name_of(scalar), combine),
-          {x.address(), y.address()});
-      for (size_t i = 0; i < terms.size(); ++i) {
-        double& result = expected[i % kColumns];
-        result = combine == "add" ? result + terms[i] : std::max(result, terms[i]);
-      }
-      expect_close(y.values(), expected);
+class Atomics : public OnGpu {
+ protected:
+  static void check(Scalar scalar, std::string_view combine) {
+    SCOPED_TRACE(format("{} {}", combine, name_of(scalar)));
+    constexpr size_t kBlocks = 5;
+    constexpr size_t kColumns = 512;
+    // Small integers, whose sums are exact in any order.
+    std::vector<double> terms(kBlocks * kColumns);
+    for (size_t i = 0; i < terms.size(); ++i) terms[i] = static_cast<double>(i * 7919 % 23) - 11;
+    const Tensor x(scalar, terms);
+    std::vector<double> expected(kColumns, -3);
+    const Tensor y(scalar, expected);
+    run(format(R"(
+      tensor x: {0}[5, 512]
+      tensor y: {0}[512]
+      kernel "combine" grid [5] threads 128 {{
+        parallel (i) over [512] {{ y[i] = x[block_index(0), i] atomic {1} }}
+      }})",
+               name_of(scalar), combine),
+        {x.address(), y.address()});
+    for (size_t i = 0; i < terms.size(); ++i) {
+      double& result = expected[i % kColumns];
+      result = combine == "add" ? result + terms[i] : std::max(result, terms[i]);
     }
+    expect_close(y.values(), expected);
   }
+};
+
+TEST_F(Atomics, Sums) {
+  for (const Scalar scalar : {I32, I64, F32, F64}) check(scalar, "add");
+}
+
+TEST_F(Atomics, SumsOfPackedPairs) {
+  for (const Scalar scalar : {F16, BF16}) check(scalar, "add");
+}
+
+TEST_F(Atomics, Maxima) {
+  for (const Scalar scalar : {I32, I64, F16, BF16, F32, F64}) check(scalar, "max");
 }
 
 TEST_F(Programs, Float8sConvertBothWays) {
