@@ -96,7 +96,7 @@ class AmdEmitter final : public Emitter {
   }
 
   Value* make_uniform(Value* value) override {
-    return call("llvm.amdgcn.readfirstlane.i32", ir_.getInt32Ty(), {value});
+    return ir_.CreateIntrinsic(value->getType(), llvm::Intrinsic::amdgcn_readfirstlane, {value});
   }
 
   const char* threads_reaching(Scope scope) const override { return scope == Scope::Global ? "agent" : "workgroup"; }
@@ -198,7 +198,8 @@ class AmdEmitter final : public Emitter {
 
   llvm::Type* half_type(Scalar scalar) { return scalar == Scalar::F16 ? ir_.getHalfTy() : ir_.getBFloatTy(); }
 
-  // The operands that buffer loads and stores share. A lane that is masked gets an offset past the buffer's end.
+  // The operands that buffer loads and stores share. A lane that is masked gets an offset past the buffer's end, and
+  // the buffer is empty if all are.
   std::optional<Values> buffer_place(const Buffer& buffer, const Expr& offset, const Expr& mask, Type type) {
     const int element = byte_size(type.scalar);
     if (buffer->scope != Scope::Global || buffer->is_absolute() || mask->type.lanes != 1 ||
@@ -207,20 +208,25 @@ class AmdEmitter final : public Emitter {
     }
     const std::optional<SplitOffset> split = split_(offset, (kBufferBytes - kWidestAccess) / element);
     if (!split) return std::nullopt;
-    Value* start = pointer_to(buffer, value(split->common));
-    start = call("llvm.amdgcn.readfirstlane.p1", start->getType(), {start});
-    constexpr unsigned kDescriptorSpace = 8;
-    Value* descriptor = call("llvm.amdgcn.make.buffer.rsrc.p8.p1", ir_.getPtrTy(kDescriptorSpace),
-                             {start, ir_.getInt16(0), ir_.getInt64(kBufferBytes), ir_.getInt32(kPlainBufferFlags)});
+    Value* start = make_uniform(pointer_to(buffer, value(split->common)));
     const auto in_bytes = [&](const Expr& part) {
       return ir_.CreateMul(ir_.CreateTrunc(value(part), ir_.getInt32Ty()), ir_.getInt32(element));
     };
     Value* own = in_bytes(split->own);
+    Value* length = ir_.getInt64(kBufferBytes);
     // The oldest first, so that the conditions that a loop does not change can leave it together.
     std::multimap<uint64_t, Expr> conditions;
     append_conjuncts(mask, conditions);
-    for (const auto& [age, condition] : conditions)
-      own = ir_.CreateOr(own, ir_.CreateSelect(value(condition), ir_.getInt32(0), ir_.getInt32(kBufferBytes)));
+    for (const auto& [age, condition] : conditions) {
+      if (split_.is_uniform(condition)) {
+        length = ir_.CreateSelect(value(condition), length, ir_.getInt64(0));
+      } else {
+        own = ir_.CreateOr(own, ir_.CreateSelect(value(condition), ir_.getInt32(0), ir_.getInt32(kBufferBytes)));
+      }
+    }
+    constexpr unsigned kDescriptorSpace = 8;
+    Value* descriptor = call("llvm.amdgcn.make.buffer.rsrc.p8.p1", ir_.getPtrTy(kDescriptorSpace),
+                             {start, ir_.getInt16(0), make_uniform(length), ir_.getInt32(kPlainBufferFlags)});
     // The instruction itself has room for a small constant.
     constexpr int64_t kImmediateBytes = 4096;
     const int64_t immediate = split->constant % (kImmediateBytes / element);
@@ -358,18 +364,27 @@ class AmdEmitter final : public Emitter {
   bool uses_ocml_ = false;
 };
 
-}  // namespace
-
-Binary generate_amd(const Kernel& kernel, const Target& target, CodegenOptions options) {
+Binary compile(const Kernel& kernel, const Target& target, CodegenOptions options, bool saves_registers) {
   Compilation compilation(target, "", options);
   AmdEmitter emitter(kernel, target, compilation.module());
   emitter.emit_kernel();
+  if (saves_registers) compilation.hoist_only_from_inner_loops();
   std::string passes = kPasses;
   if (emitter.uses_ocml()) {
     compilation.link_library(ocml_bitcode());
     passes.insert(0, kLibraryPasses);
   }
-  Binary binary = compilation.finish(passes);
+  return compilation.finish(passes);
+}
+
+}  // namespace
+
+Binary generate_amd(const Kernel& kernel, const Target& target, CodegenOptions options) {
+  Binary binary = compile(kernel, target, options, false);
+  if (scratch_bytes(binary.image) > 0) {
+    Binary thrifty = compile(kernel, target, options, true);
+    if (scratch_bytes(thrifty.image) < scratch_bytes(binary.image)) binary = std::move(thrifty);
+  }
   binary.log = resource_report(binary.image);
   binary.image = link_shared_object(binary.image);
   return binary;

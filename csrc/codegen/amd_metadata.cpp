@@ -3,11 +3,14 @@
 #include <llvm/BinaryFormat/MsgPackDocument.h>
 #include <llvm/Object/ELF.h>
 
+#include <map>
+
 #include "support/error.h"
 
 namespace tile::codegen {
+namespace {
 
-std::string resource_report(const std::string& object) {
+std::map<std::string, uint64_t> resources(const std::string& object) {
   const auto file = llvm::cantFail(llvm::object::ELF64LEFile::create(object));
   llvm::msgpack::Document metadata;
   for (const auto& section : llvm::cantFail(file.sections())) {
@@ -20,12 +23,21 @@ std::string resource_report(const std::string& object) {
     }
     llvm::cantFail(std::move(error));
   }
-  std::string report;
+  std::map<std::string, uint64_t> numbers;
   for (const auto& [name, value] : metadata.getRoot().getMap()["amdhsa.kernels"].getArray()[0].getMap()) {
-    if (value.getKind() == llvm::msgpack::Type::UInt)
-      report += format("{}: {}\n", name.getString().drop_front().str(), value.getUInt());
+    if (value.getKind() == llvm::msgpack::Type::UInt) numbers[name.getString().drop_front().str()] = value.getUInt();
   }
+  return numbers;
+}
+
+}  // namespace
+
+std::string resource_report(const std::string& object) {
+  std::string report;
+  for (const auto& [name, number] : resources(object)) report += format("{}: {}\n", name, number);
   return report;
 }
+
+uint64_t scratch_bytes(const std::string& object) { return resources(object).at("private_segment_fixed_size"); }
 
 }  // namespace tile::codegen

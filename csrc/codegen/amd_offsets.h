@@ -22,6 +22,7 @@ class OffsetSplitter {
 
   // Nothing unless the lanes' offsets differ, and are provably within `reach` of each other.
   std::optional<SplitOffset> operator()(const Expr& offset, int64_t reach) const;
+  bool is_uniform(const Expr& expr) const { return !by_thread_.of(expr); }
 
  private:
   struct Terms {

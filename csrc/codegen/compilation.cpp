@@ -3,13 +3,17 @@
 
 #include <llvm-c/Core.h>
 #include <llvm-c/Transforms/PassBuilder.h>
+#include <llvm/Analysis/LoopInfo.h>
 #include <llvm/Bitcode/BitcodeReader.h>
+#include <llvm/IR/Dominators.h>
 #include <llvm/IR/Module.h>
 #include <llvm/IR/OptBisect.h>
 #include <llvm/IR/Verifier.h>
 #include <llvm/Linker/Linker.h>
 #include <llvm/Support/CommandLine.h>
+#include <llvm/Transforms/Utils/LoopUtils.h>
 
+#include <algorithm>
 #include <mutex>
 
 namespace tile::codegen {
@@ -70,13 +74,17 @@ void collect_error(LLVMDiagnosticInfoRef diagnostic, void* errors) {
   *static_cast<std::string*>(errors) += take_message(LLVMGetDiagInfoDescription(diagnostic)) + "\n";
 }
 
-// Leaves out the optimisations of LLVM's PTX backend that ptxas makes again, and that are slow on unrolled code.
-class LeaveToPtxas : public llvm::OptPassGate {
+class LeaveOut : public llvm::OptPassGate {
  public:
+  LeaveOut(std::initializer_list<llvm::StringRef> passes) : passes_(passes) {}
+
   bool isEnabled() const override { return true; }
   bool shouldRunPass(llvm::StringRef pass, llvm::StringRef /*function*/) const override {
-    return pass != "slsr" && pass != "nary-reassociate" && pass != "early-machinelicm" && pass != "machinelicm";
+    return !std::ranges::contains(passes_, pass);
   }
+
+ private:
+  std::vector<llvm::StringRef> passes_;
 };
 
 }  // namespace
@@ -94,8 +102,9 @@ Compilation::Compilation(const Target& target, const std::string& features, Code
       module_(std::make_unique<llvm::Module>("kernel", *context_)) {
   context_->setDiscardValueNames(!options.listings);
   LLVMContextSetDiagnosticHandler(llvm::wrap(context_.get()), collect_error, &errors_);
-  static LeaveToPtxas gate;
-  if (target.vendor == Vendor::Nvidia) context_->setOptPassGate(gate);
+  // ptxas makes these optimisations again, and they are slow on unrolled code.
+  static auto* const left_to_ptxas = new LeaveOut{"slsr", "nary-reassociate", "early-machinelicm", "machinelicm"};
+  if (target.vendor == Vendor::Nvidia) context_->setOptPassGate(*left_to_ptxas);
 
   const char* triple = triple_of(target.vendor);
   const std::shared_lock lock(llvm_globals());
@@ -134,6 +143,18 @@ void Compilation::link_library(std::string_view bitcode) {
   };
   if (llvm::Linker::linkModules(*module_, std::move(*library), llvm::Linker::LinkOnlyNeeded, absorb)) {
     internal_error("linking the math library: " + errors_);
+  }
+}
+
+void Compilation::hoist_only_from_inner_loops() {
+  static auto* const machine_hoisting = new LeaveOut{"early-machinelicm"};
+  context_->setOptPassGate(*machine_hoisting);
+  for (llvm::Function& function : *module_) {
+    if (function.isDeclaration()) continue;
+    const llvm::LoopInfo loops{llvm::DominatorTree(function)};
+    for (llvm::Loop* loop : loops.getLoopsInPreorder()) {
+      if (!loop->isInnermost()) llvm::addStringMetadataToLoop(loop, "llvm.licm.disable", 1);
+    }
   }
 }
 

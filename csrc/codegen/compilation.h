@@ -25,6 +25,8 @@ class Compilation {
   llvm::Module& module() { return *module_; }
   // Links in the functions of a bitcode library that the module calls, marked to be inlined.
   void link_library(std::string_view bitcode);
+  // What is hoisted from a loop holds a register all through it, and through any loops inside. Call on finished code.
+  void hoist_only_from_inner_loops();
   // Runs `passes`, given in the syntax of LLVM's opt, and generates code: PTX for NVIDIA and an object for the others.
   Binary finish(const std::string& passes);
 

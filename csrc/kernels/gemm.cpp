@@ -107,8 +107,8 @@ class GemmWriter {
     OperandBuilder operands(program_, arguments_, first_.batch, target_);
     OperandBuilder weights(program_, arguments_, fusion_.pick_b ? fusion_.b_matrices : first_.batch, target_);
     const int64_t piece_depth = config_.in_pieces ? config_.tile_k : 0;
-    const std::vector<OperandForm> forms =
-        sides_(OperandForm{operand_, 2, piece_depth}, OperandForm{operand_, 1, piece_depth});
+    const std::vector<OperandForm> forms = sides_(OperandForm{operand_, 2, piece_depth, config_.tile_k},
+                                                  OperandForm{operand_, 1, piece_depth, config_.tile_k});
     const int64_t span = columns_ * sides_(config_.cluster_m, config_.cluster_n)[1];
     GemmProblem whole = first_;
     whole.n = 0;

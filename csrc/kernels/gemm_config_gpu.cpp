@@ -97,24 +97,31 @@ constexpr auto kRegisterTiles = std::to_array<Tile>({{256, 256, 128},
                                                      {64, 16, 256, kSwapped | kLean | kSharing}});
 
 // Two waves share each matrix unit, so that one multiplies while the other waits.
-std::vector<GemmConfig> register_catalogue(int element_bytes, const Target& target) {
+std::vector<GemmConfig> register_catalogue(const GemmProblem& problem, const Target& target) {
   constexpr int kWavesPerUnit = 8;
   constexpr int64_t kMostSumBytesPerThread = 512;
+  const int element = byte_size(problem.a.scalar);
   std::vector<GemmConfig> configs;
-  for (const Tile& tile : kRegisterTiles) {
-    const int blocks = (tile.traits & kLean) != 0 ? 2 : 1;
+  for (Tile tile : kRegisterTiles) {
+    const auto has = [&](Trait trait) { return (tile.traits & trait) != 0; };
+    if (has(kSwapped)) tile.m = std::max(tile.m, problem.width_unit);
+    if (!has(kSwapped) && tile.n % problem.width_unit != 0) continue;
+    const int blocks = has(kLean) ? 2 : 1;
     const int threads = kWavesPerUnit / blocks * target.wave_size;
-    const int64_t sum_bytes = int64_t{tile.m} * tile.n * std::max(element_bytes, 4) / threads;
-    const bool shares = (tile.traits & kSharing) != 0;
-    if (sum_bytes > kMostSumBytesPerThread / (shares ? 2 : 1)) continue;
+    const int64_t sum_bytes = int64_t{tile.m} * tile.n * std::max(element, 4);
+    if (sum_bytes / threads > kMostSumBytesPerThread / (has(kSharing) ? 2 : 1)) continue;
+    // An epilogue that reads across columns gets them through shared memory.
+    if (problem.width_unit > 1 && sum_bytes > target.shared_bytes_per_block) continue;
+    const auto stages_that_fit = [&] { return target.shared_budget(blocks) / (int64_t{tile.m + tile.n} * tile.k); };
+    while (stages_that_fit() == 0) tile.k /= 2;
     configs.push_back({.tile_m = tile.m,
                        .tile_n = tile.n,
-                       .tile_k = tile.k / element_bytes,
-                       .stages = int64_t{2} * (tile.m + tile.n) * tile.k <= target.shared_budget(blocks) ? 3 : 2,
+                       .tile_k = tile.k / element,
+                       .stages = stages_that_fit() > 1 && has(kLean) ? 3 : 2,
                        .threads = threads,
                        .blocks_per_unit = blocks,
-                       .swapped = (tile.traits & kSwapped) != 0,
-                       .sharers = shares ? 1 : 0});
+                       .swapped = has(kSwapped),
+                       .sharers = has(kSharing) ? 1 : 0});
   }
   return configs;
 }
@@ -149,7 +156,7 @@ GemmConfig configured(const Tile& tile, int element_bytes, bool by_warpgroups, c
 
 std::vector<GemmConfig> catalogue(const GemmProblem& problem, const Target& target) {
   const int bytes = byte_size(problem.a.scalar);
-  if (!target.async_copy) return register_catalogue(bytes, target);
+  if (!target.async_copy) return register_catalogue(problem, target);
   const bool by_warpgroups = bytes <= 2 && target.bulk_copy;
   std::span<const Tile> tiles = bytes == 4 ? kFloatTiles : kDoubleTiles;
   if (bytes <= 2) tiles = by_warpgroups ? std::span<const Tile>(kWarpgroupTiles) : kWaveTiles;
@@ -183,6 +190,10 @@ void fit_longest_step(std::vector<GemmConfig>& configs, int64_t longest, const T
   }
 }
 
+double estimate(const GemmProblem& problem, const GemmConfig& config, const Target& target) {
+  return (target.async_copy ? estimate_gemm_time : estimate_gemm_time_by_cycles)(problem, config, target);
+}
+
 struct Choice {
   size_t index = 0;
   int sharers = 0;
@@ -191,7 +202,6 @@ struct Choice {
 
 Choice cheapest(const GemmProblem& problem, const std::vector<GemmConfig>& configs, const Target& target) {
   constexpr int64_t kMostParts = 16;
-  const auto estimate = target.async_copy ? estimate_gemm_time : estimate_gemm_time_by_cycles;
   const GemmProblem flipped = transposed(problem);
   Choice best;
   for (size_t index = 0; index < configs.size(); ++index) {
@@ -283,7 +293,7 @@ std::vector<GemmConfig> rank_gpu_gemm_configs(const GemmProblem& problem, const 
   std::vector<GemmConfig> configs = catalogue(problem, target);
   for (GemmConfig& config : configs) config.sharers = cheapest(problem, {config}, target).sharers;
   std::ranges::stable_sort(configs, {}, [&](const GemmConfig& config) {
-    return estimate_gemm_time(config.swapped ? transposed(problem) : problem, config, target);
+    return estimate(config.swapped ? transposed(problem) : problem, config, target);
   });
   return configs;
 }

@@ -1,5 +1,7 @@
 #include "kernels/gemm_operands.h"
 
+#include <numeric>
+
 #include <algorithm>
 #include <ranges>
 #include <utility>
@@ -101,7 +103,7 @@ Scalar multiplied_as(const GemmProblem& problem, const Target& target) {
 }
 
 Buffer OperandBuilder::tensor(const std::string& name, const Matrices& matrices, int64_t rows, int64_t columns,
-                              bool is_output) {
+                              bool is_output, const OperandForm& form) {
   const bool aligned = !target_.masked_vectors && is_aligned(matrices, rows, columns, is_output, target_);
   const int64_t unit = aligned ? elements_per_vector(matrices.scalar) : 1;
   const int inner = is_column_major(matrices) ? 1 : 2;
@@ -113,8 +115,10 @@ Buffer OperandBuilder::tensor(const std::string& name, const Matrices& matrices,
   Exprs strides;
   for (int dim = 0; dim < 3; ++dim) {
     const bool in_vectors = dim == inner && (is_output || !target_.bulk_copy);
-    shape.push_back(
-        arguments_.size(format("{}_size{}", name, dim), sizes[dim], aligned ? 1 : 0, in_vectors ? unit : 1));
+    // All lanes of a buffer access then share the test against the end, which keeps it out of their arithmetic.
+    const bool in_steps = target_.buffer_accesses && aligned && dim == form.k_dim && sizes[dim] % form.step == 0;
+    shape.push_back(arguments_.size(format("{}_size{}", name, dim), sizes[dim], aligned ? 1 : 0,
+                                    std::lcm(in_vectors ? unit : 1, in_steps ? form.step : 1)));
     const bool is_unit = dim == inner && steps[dim] == 1;
     const std::string stride = format("{}_stride{}", name, dim);
     strides.push_back(is_unit    ? Expr(1)
@@ -145,7 +149,7 @@ Buffer OperandBuilder::readable(const std::string& given_name, const Matrices& m
   // Only wider elements can be turned on their way to a matrix unit.
   const int inner = byte_size(form.scalar) == 1 ? form.k_dim : given_inner;
   const bool serves = form.scalar == matrices.scalar && inner == given_inner;
-  const Buffer given = program_.tensors.emplace_back(tensor(given_name, matrices, rows, columns, !serves));
+  const Buffer given = program_.tensors.emplace_back(tensor(given_name, matrices, rows, columns, !serves, form));
   if (target_.masked_vectors || (serves && is_aligned(matrices, rows, columns, false, target_))) return given;
 
   // Padded with zeros to whole lines of the cache, and never empty.

@@ -27,6 +27,7 @@ struct OperandForm {
   Scalar scalar = Scalar::F32;
   int k_dim = 1;
   int64_t piece_depth = 0;  // unless zero, each run of so many numbers along k is replaced by runs of their pieces
+  int64_t step = 1;         // along k
 };
 
 class OperandBuilder {
@@ -36,7 +37,7 @@ class OperandBuilder {
 
   // A tensor of the caller's. Where it is broadcast, its batch is 1.
   Buffer tensor(const std::string& name, const Matrices& matrices, int64_t rows, int64_t columns,
-                bool is_output = false);
+                bool is_output = false, const OperandForm& form = {});
   // The same for a bias, which is usually one row or one column.
   Buffer bias(const Matrices& matrices, int64_t rows, int64_t columns);
   // What the product should read: the tensor, or an aligned copy that a kernel of its own makes first. That pays even

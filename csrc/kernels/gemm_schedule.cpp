@@ -40,6 +40,9 @@ GemmTiling::GemmTiling(const GemmProblem& problem, const GemmConfig& config, con
   }
   // The host's thread pool balances blocks by itself.
   clusters = target.is_sequential() ? tiles : std::max(std::min(tiles, resident), sharers);
+  // A block that stays would hold the registers that operands pass through, and much else, all through its epilogue.
+  constexpr int64_t kMostBlocks = int64_t{1} << 21;
+  persistent = !target.loads_operands_plainly() || config.sharers != 0 || tiles > kMostBlocks;
   // A wave of tiles reads the least when it covers a square.
   const double aspect = static_cast<double>(config.tile_n * config.cluster_n) / (config.tile_m * config.cluster_m);
   const double square = std::sqrt(static_cast<double>(ceil_div(clusters, dies)) * aspect);
@@ -52,7 +55,7 @@ GemmTiling::GemmTiling(const GemmProblem& problem, const GemmConfig& config, con
 
 GemmSchedule::GemmSchedule(Program& program, Arguments& arguments, const GemmTiling& tiling, const GemmConfig& config,
                            const Buffer& sums)
-    : config_(config), dies_(tiling.dies) {
+    : config_(config), dies_(tiling.dies), persistent_(tiling.persistent) {
   const int64_t height = tiling.band_height;
   tiles_ = arguments.size("tiles", tiling.tiles);
   clusters_ = arguments.size("clusters", tiling.clusters);
@@ -112,6 +115,7 @@ GemmWork GemmSchedule::place(Builder& b, const Expr& tile, const Expr& first_ste
 
 void GemmSchedule::for_each_work(Builder& b, FunctionRef<void(const GemmWork&)> body) const {
   const Expr& steps = steps_.value;
+  if (!persistent_) return body(place(b, grouped_by_die(b, own_cluster(), tiles_, dies_), 0, steps));
   if (config_.sharers == 0) {
     const Expr own = grouped_by_die(b, own_cluster(), clusters_, dies_);
     b.loop(own, tiles_, clusters_, [&](const Expr& tile) { body(place(b, tile, 0, steps)); });

@@ -19,7 +19,8 @@ struct GemmTiling {
   int64_t steps = 0;         // along k, in each tile
   int64_t resident = 0;      // clusters that the chip holds at once
   int dies = 1;              // that each get a patch of tiles. Sharers must keep the order in which they start
-  int64_t clusters = 0;      // launched
+  int64_t clusters = 0;      // at work together
+  bool persistent = true;    // only those are launched, and each takes tile after tile
   int64_t shared_tiles = 0;  // dealt out by steps
   int64_t sharers = 0;
   int64_t band_height = 0;
@@ -54,7 +55,7 @@ class GemmSchedule {
   GemmSchedule(Program& program, Arguments& arguments, const GemmTiling& tiling, const GemmConfig& config,
                const Buffer& sums);
 
-  Expr blocks() const { return clusters_ * cluster_size(); }
+  Expr blocks() const { return (persistent_ ? clusters_ : tiles_) * cluster_size(); }
   int cluster_size() const { return config_.cluster_m * config_.cluster_n; }
 
   void for_each_work(Builder& b, FunctionRef<void(const GemmWork&)> body) const;
@@ -73,6 +74,7 @@ class GemmSchedule {
 
   GemmConfig config_;
   int dies_;
+  bool persistent_;
   Expr tiles_;
   Expr clusters_;
   Divisor per_batch_;
