@@ -187,10 +187,7 @@ class Registers:
 def served_together(size: int, writes: bool, wide_banks: bool) -> list[list[int]]:
     """The lanes of each pass, for accesses of `size` bytes."""
     if size == 16 and not writes:
-        if wide_banks:
-            halves = [[0, 12, 20, 24], [4, 8, 16, 28]]
-        else:
-            halves = [[0, 20], [4, 16], [8, 28], [12, 24]]
+        halves = [[0, 12, 20, 24], [4, 8, 16, 28]] if wide_banks else [[0, 20], [4, 16], [8, 28], [12, 24]]
         return [[half + first + i for first in group for i in range(4)] for half in (0, 32) for group in halves]
     lanes = (256 if wide_banks else 128) // max(size, 4)
     return [list(range(first, first + lanes)) for first in range(0, WAVE, lanes)]

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from ir_programs import TYPES, assert_equal, integers, program, run, simulated_chip
+from ir_programs import TYPES, assert_equal, integers, program, run
 
 from torch_tile import _testing
 

@@ -16,7 +16,7 @@ from torch_tile import _testing
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 import amd
-from amd_code import disassemble, measure, resources
+from amd_code import disassemble, resources
 
 ops = torch.ops.tile
 LDS_BYTES = {"gfx90a": 65536, "gfx942": 65536, "gfx950": 163840}
@@ -83,7 +83,9 @@ ATTENTION = {
     "256": lambda: training(256),
     "float32": lambda: training(64, torch.float32),
     "packed": packed,
-    "decoding": lambda: ops.attention(meta(8, 32, 1, 128), meta(8, 8, 4096, 128), meta(8, 8, 4096, 128), enable_gqa=True),
+    "decoding": lambda: ops.attention(
+        meta(8, 32, 1, 128), meta(8, 8, 4096, 128), meta(8, 8, 4096, 128), enable_gqa=True
+    ),
     "paged": paged,
     "paged in 8 bits": lambda: paged(torch.float8_e4m3fn),
     "latent": latent,

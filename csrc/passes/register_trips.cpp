@@ -57,7 +57,8 @@ RegisterTrip through_registers(const Stmt& fill, const Team& team, const Target&
   // Converting waits for the load, so it is left to the store.
   Store& store = *loop.body.back().as<Store>();
   const Expr source = source_of(store);
-  const Buffer held = with_layout(fragment_buffer(store.buffer->name, source->type.scalar, loop.extents), *loop.layout);
+  const Buffer held =
+      with_layout(fragment_buffer(store.buffer->name + "_held", source->type.scalar, loop.extents), *loop.layout);
   Builder b(fill.where);
   b.parallel(loop.extents, [&](const Exprs& at) {
     Exprs indices;

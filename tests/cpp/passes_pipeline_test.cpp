@@ -153,7 +153,8 @@ TEST(Pipelines, LeaveCopiesInPlaceUnlessTheyReplaceAllOfTheTile) {
   for (const Shape& rows : {Shape{0, 8, 24}, Shape{0, 8, 12, 24}}) {
     const Source source = in_parts(rows).with("  for k", "  copy w[0 +: 32, 0 +: 32] -> b\n  for k");
     expect_right(source, {5});
-    for (const std::string_view chip : kGpus) EXPECT_THAT(stages_of(in_parts(rows), chip), ElementsAre(3, 1));
+    for (const std::string_view chip : kGpus)
+      EXPECT_THAT(stages_of(in_parts(rows), chip), ElementsAre(in_shared(3, chip), 1));
   }
 }
 
@@ -168,7 +169,7 @@ TEST(Pipelines, RunGathersAhead) {
                              .with("* 9 + i", "* kept[0] + i")
                              .with("-> sums\n", "-> sums\n    kept[0] = k\n");
   expect_right(steered, {5});
-  for (const std::string_view chip : kGpus) EXPECT_THAT(stages_of(steered, chip), ElementsAre(3, 1));
+  for (const std::string_view chip : kGpus) EXPECT_THAT(stages_of(steered, chip), ElementsAre(in_shared(3, chip), 1));
 }
 
 TEST(SpecializeWarps, AddsAProducerThatOwnsEveryLoad) {

@@ -203,8 +203,10 @@ TEST(SimulatorResults, OperandsInTheTargetsLayoutsMultiplyCorrectly) {
                                    mma.threads(), name_of(mma.accumulator), name_of(mma.operand),
                                    mma.a.size(Axis::Register), mma.b.size(Axis::Register), mma.c.size(Axis::Register),
                                    mma.m(), mma.n(), mma.k()));
-      for_each_place(hardware_layout(mma, 'A'), [&](int64_t i, Position at) { simulation.tensor<int>(0)[i] = a_value(at.row, at.column); });
-      for_each_place(hardware_layout(mma, 'B'), [&](int64_t i, Position at) { simulation.tensor<int>(1)[i] = b_value(at.row, at.column); });
+      for_each_place(hardware_layout(mma, 'A'),
+                     [&](int64_t i, Position at) { simulation.tensor<int>(0)[i] = a_value(at.row, at.column); });
+      for_each_place(hardware_layout(mma, 'B'),
+                     [&](int64_t i, Position at) { simulation.tensor<int>(1)[i] = b_value(at.row, at.column); });
       ASSERT_EQ(simulation.run(chip), "");
       for_each_place(hardware_layout(mma, 'D'), [&](int64_t i, Position at) {
         ASSERT_EQ(simulation.tensor<int>(2)[i], 1 + product(at, mma.k())) << chip << " " << name_of(mma.operand);
@@ -338,7 +340,8 @@ TEST(SimulatorResults, MfmaOperandsAgreeWithAmdsTables) {
       const int64_t k_bytes = mma.k() * byte_size(mma.operand);
       if (k_bytes == 64) continue;  // new in gfx950, which the calculator does not know
       const bool is_shared = byte_size(mma.operand) <= 2 && k_bytes == 32;
-      const std::string type = is_shared ? format("b{}", 8 * byte_size(mma.operand)) : std::string(name_of(mma.operand));
+      const std::string type =
+          is_shared ? format("b{}", 8 * byte_size(mma.operand)) : std::string(name_of(mma.operand));
       const std::string name = format("mfma_16x16x{}_{}.csv", mma.k(), type);
       SCOPED_TRACE(format("{} {}", chip, name));
       expect_as_in_table(mma, tables / name);
