@@ -5,6 +5,7 @@ is in docs/performance.md.
 """
 
 import argparse
+import math
 import random
 import sys
 from collections.abc import Callable
@@ -19,18 +20,26 @@ import torch_tile  # noqa: F401
 
 Tensor = torch.Tensor
 ELEMENTS = 2**27
-LENGTHS = [1024, 4096, 8192, 16384, 32768, 65536, 131072]
+LENGTHS = [1024, 4096, 8192, 16384, 32768, 50257, 65536, 131072]
 CHECKED_ROWS = 4
+
+
+def group_norm(operators: Any, x: Tensor, weight: Tensor, _: Tensor) -> Any:
+    """Each row is a group of up to eight channels."""
+    channels = math.gcd(x.shape[1], 8)
+    return operators.group_norm(x.view(len(x), channels, -1), 1, weight[:channels], weight[:channels]).view_as(x)
+
 
 # A function of the operators, rows, a weight and targets, and how often it must move the rows.
 OPERATORS: dict[str, tuple[Callable[..., Tensor], int]] = {
     "rms_norm": (lambda o, x, w, _: o.rms_norm(x, w.shape, w, 1e-5), 2),
     "layer_norm": (lambda o, x, w, _: o.layer_norm(x, w.shape, w, w), 2),
+    "group_norm": (group_norm, 2),
     "softmax": (lambda o, x, *_: o.softmax(x, -1), 2),
     "cross_entropy": (lambda o, x, _, target: o.cross_entropy(x, target, reduction="none"), 1),
 }
 # A gradient reads the rows and, but for the loss, their result's gradient.
-BACKWARD_TRIPS = {"rms_norm": 3, "layer_norm": 3, "softmax": 3, "cross_entropy": 2}
+BACKWARD_TRIPS = {"rms_norm": 3, "layer_norm": 3, "group_norm": 3, "softmax": 3, "cross_entropy": 2}
 
 
 def operands(rows: int, length: int, dtype: torch.dtype, device: str) -> tuple[Tensor, ...]:

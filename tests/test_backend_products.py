@@ -118,12 +118,12 @@ def test_a_norm_joins_the_few_row_product_after_it(device, norm, dtype):
     assert len(kernel_names(check_accurate(fn, *args))) == 1
 
 
-def test_a_norm_of_rows_in_pieces_stays_apart(device):
+def test_a_norm_of_rows_in_pieces_joins_too(device):
     def fn(x, scale, w):
         y = (x.view(1, 3, 8) * scale).flatten(1)
         return F.linear((y - y.amax(1, keepdim=True)).clamp(-2), w)
 
-    assert launches(fn, lambda: [whole(*shape, device=device) for shape in [(1, 24), (8,), (16, 24)]], exact=True) == 2
+    assert launches(fn, lambda: [whole(*shape, device=device) for shape in [(1, 24), (8,), (16, 24)]], exact=True) == 1
 
 
 def test_an_epilogue_does_not_reach_beyond_its_tile(device):

@@ -219,13 +219,7 @@ class Bundler {
     const Spans& spans = group.spans;
     return std::ranges::any_of(group.members, reduces) && spans.back().reduced &&
            (spans.size() == 1 || (spans.size() == 2 && fits(spans[0], kMostPrologueRows))) &&
-           fits({points_in(spans)}, kMostProloguePoints) && has_plain_rows(group);
-  }
-
-  // A view may cut a row into several axes, which one tile cannot hold.
-  bool has_plain_rows(const Group& group) const {
-    const TracedNest traced = trace_group(lowered_, roots_, homes_, group).finish();
-    return std::ranges::count(traced.nest.axes, true, &Nest::Axis::reduced) == 1;
+           fits({points_in(spans)}, kMostProloguePoints);
   }
 
   // Whether the products need nothing of what `source` writes but `a`, and that only as their first operand.

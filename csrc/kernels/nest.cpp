@@ -113,10 +113,20 @@ class NestKernels {
     Exprs position(nest_.axes.size());
     const Expr row = origin_[0] + index(at[0]);
     body_.locate(row, row_axes_, position);
-    body_.locate(origin_[1], outer_axes_, position);
-    position.back() = origin_[2] + index(at[1]);
+    const Expr column = origin_[2] + index(at[1]);
     const Expr has_row = row < body_.count(row_axes_);
-    const Expr has_column = position.back() < body_.extent(last_);
+    if (tiling_.resident && by_rows_ && !outer_axes_.empty()) {
+      // The columns count the points of all reduced axes. Dividing whole vectors keeps their accesses wide.
+      const int64_t lanes = vector_length();
+      const Expr vectors = body_.extent(last_) / lanes;
+      body_.locate(column / lanes / vectors, outer_axes_, position);
+      position.back() = column / lanes % vectors * lanes + column % lanes;
+      const Expr has_vector = column / lanes < body_.count(outer_axes_) * vectors;
+      return {position, has_row && has_vector, has_vector};
+    }
+    body_.locate(origin_[1], outer_axes_, position);
+    position.back() = column;
+    const Expr has_column = column < body_.extent(last_);
     return {position, has_row && has_column, by_rows_ ? has_column : has_row};
   }
 

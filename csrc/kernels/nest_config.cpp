@@ -65,9 +65,8 @@ class Chooser {
 
   NestTiling in_block(int threads) const {
     if (target_.is_sequential()) return tiling();
-    ensure(reduced_ == 1, "a block reduces rows of one axis");
     return {.rows = static_cast<int>(kept_),
-            .columns = static_cast<int>(round_up(last_, threads * kRun)),
+            .columns = static_cast<int>(round_up(reduced_ * last_, threads * kRun)),
             .column_threads = threads,
             .resident = true};
   }
@@ -129,7 +128,13 @@ class Chooser {
   }
 
   NestTiling rows() const {
-    const int64_t runs = std::max<int64_t>(ceil_div(last_, kRun), 1);
+    // Registers can hold a row of several axes, but a stream follows the last.
+    const NestTiling whole = rows_of(reduced_ * last_, count(Kind::Scan) == 0 && (reduced_ == 1 || last_ > 0));
+    return whole.resident ? whole : rows_of(last_, false);
+  }
+
+  NestTiling rows_of(int64_t length, bool may_reside) const {
+    const int64_t runs = std::max<int64_t>(ceil_div(length, kRun), 1);
     const int64_t roomiest = runs_per_thread();
     // Few rows leave most of the chip idle, so each is spread widely.
     const bool few = kept_ <= target_.units && runs <= kMostThreads;
@@ -139,7 +144,7 @@ class Chooser {
                                                 std::min<int64_t>(target_.max_cluster, kLargestCluster));
     const bool streams = analysis_.passes() == 1 || (only_normalises_exponentials() && kept_ >= 2 * target_.units);
     const bool fits = (cluster == 1 || !streams) && threads / cluster <= kMostThreads;
-    NestTiling tiling = {.resident = reduced_ == 1 && fits && count(Kind::Scan) == 0};
+    NestTiling tiling = {.resident = may_reside && fits};
     int64_t rounds = ceil_div(runs, threads);
     if (tiling.resident) {
       tiling.cluster = static_cast<int>(cluster);
@@ -149,7 +154,7 @@ class Chooser {
       if (count(Kind::Scan) != 0) rounds = 1;
     }
     tiling.columns =
-        static_cast<int>(std::min(threads * rounds * kRun, runs == 1 ? power_of_two_from(last_) : 1 << 30));
+        static_cast<int>(std::min(threads * rounds * kRun, runs == 1 ? power_of_two_from(length) : 1 << 30));
     tiling.column_threads = static_cast<int>(threads / tiling.cluster);
     tiling.rows = tiling.row_threads = static_cast<int>(std::max<int64_t>(kPointwiseThreads / threads, 1));
     // While one block of a unit waits for its reductions, another should be loading.
