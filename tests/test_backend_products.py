@@ -71,6 +71,17 @@ def test_fused_products_in_clusters_and_with_shared_tiles(config):
         assert launches(fn, lambda: [whole(*shape) for shape in shapes], exact=True) == 2
 
 
+def test_siblings_take_turns_in_the_strips_that_their_results_pass_through():
+    def fn(x, a, b, c):
+        return F.linear(x, a), F.linear(x, b).relu(), F.linear(x, c)
+
+    # More tiles than blocks, so a block goes from one product to another.
+    config = "tile_m=64 tile_n=128 tile_k=64 stages=8 threads=128"
+    with torch_tile.simulate("sm_90a"), _testing.force_gemm_config(config):
+        shapes = [(3200, 8), *[(128, 8)] * 3]
+        assert launches(fn, lambda: [whole(*shape) for shape in shapes], exact=True) == 1
+
+
 def test_gating_trains(device):
     shapes = [(2, 20, 64), (96, 64), (96, 64)]
     args = [random(*shape, device=device, dtype=torch.bfloat16).div(8).requires_grad_() for shape in shapes]

@@ -41,7 +41,8 @@ def test_what_registers_cannot_hold_takes_one_pass_for_its_statistics(device):
     x[40, 2], x[41, 3] = math.inf, math.nan
     check_accurate(lambda x: x.log_softmax(0), x)
     y = random(4, 30, 70, device=device) + 1000
-    torch.testing.assert_close(torch.compile(torch.var, backend="tile")(y, (0, 2)), y.var((0, 2)), rtol=2e-5, atol=0)
+    for dims in [(0, 2), (0, 1)]:
+        torch.testing.assert_close(torch.compile(torch.var, backend="tile")(y, dims), y.var(dims), rtol=2e-5, atol=0)
 
 
 def test_extremes_keep_nan_and_take_the_first_place(device):

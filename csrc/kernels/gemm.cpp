@@ -305,6 +305,21 @@ GemmProblem joint_problem(const GemmFusion& fusion, const Target& target) {
     const bool has_slabs = target.bulk_copy && byte_size(joint.b.scalar) == 2 && !is_column_major(joint.b);
     joint.width_unit = has_slabs ? 128 : 32;
   }
+  // Each part starts a tile of its own, which the cost model does not see. Rounder widths are likelier to fit.
+  for (const int unit : {32, 64, 128}) {
+    if (fusion.parts.size() == 1 || target.is_sequential() || joint.m == 0 || joint.batch == 0) break;
+    if (unit <= joint.width_unit) continue;
+    const GemmConfig config = choose_gemm_config(joint, target);
+    const int64_t span = config.swapped ? config.tile_m * config.cluster_m : config.tile_n * config.cluster_n;
+    int64_t tiles = 0;
+    for (const GemmPart& part : fusion.parts) {
+      const int64_t width = part.products.front().n * std::ssize(part.products);
+      if (width % unit != 0) return joint;
+      tiles += ceil_div(width, span);
+    }
+    if (tiles == ceil_div(joint.n, span)) break;
+    joint.width_unit = unit;
+  }
   return joint;
 }
 

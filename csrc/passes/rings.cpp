@@ -1,6 +1,7 @@
 #include "passes/rings.h"
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_set>
 
 #include "ir/walk.h"
@@ -122,13 +123,14 @@ class Finder {
   static void join(std::vector<Ring>& rings, Ring single) {
     constexpr int64_t kSmallShare = 16;
     const auto twin = std::ranges::find_if(rings, [&](const Ring& ring) {
-      const Turn& a = ring.turns[0];
-      const Turn& b = single.turns[0];
-      if (ring.turns.size() != 1 || single.turns.size() != 1 || a.block != b.block) return false;
-      // A small buffer is not worth barriers of its own.
-      const bool rides_along = kSmallShare * single.buffers[0]->bytes() <= ring.buffers[0]->bytes() &&
-                               b.copies.back() < a.first_use && b.last_use <= a.last_use && a.first_use <= b.first_use;
-      return rides_along || (a.first_use == b.first_use && a.last_use == b.last_use);
+      return std::ranges::equal(ring.turns, single.turns, [&](const Turn& a, const Turn& b) {
+        if (a.block != b.block) return false;
+        // A small buffer is not worth barriers of its own.
+        const bool rides_along =
+            ring.turns.size() == 1 && kSmallShare * single.buffers[0]->bytes() <= ring.buffers[0]->bytes() &&
+            b.copies.back() < a.first_use && b.last_use <= a.last_use && a.first_use <= b.first_use;
+        return rides_along || (a.first_use == b.first_use && a.last_use == b.last_use);
+      });
     });
     if (twin == rings.end()) {
       rings.push_back(std::move(single));
@@ -136,7 +138,7 @@ class Finder {
     }
     twin->buffers.push_back(single.buffers[0]);
     twin->multicast.push_back(single.multicast[0]);
-    std::ranges::copy(single.turns[0].copies, std::back_inserter(twin->turns[0].copies));
+    for (auto [turn, added] : std::views::zip(twin->turns, single.turns)) turn.copies.append_range(added.copies);
   }
 
   const Kernel& kernel_;

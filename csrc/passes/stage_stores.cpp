@@ -163,8 +163,15 @@ class Stager {
     for (Stmt& stmt : block) {
       staged.push_back(stmt.as<Parallel>() != nullptr ? plan(stmt, team, in_loop) : Staged());
       if (staged.back().by_wave) wave_groups += std::ssize(staged.back().strips);
-      for (Block* child : stmt.as<Parallel>() != nullptr ? std::vector<Block*>() : children(stmt))
+      const int64_t before = budget_;
+      int64_t after = budget_;
+      for (Block* child : stmt.as<Parallel>() != nullptr ? std::vector<Block*>() : children(stmt)) {
+        // Branches can have their strips in the same memory, unless waves go on draining them.
+        if (stmt.as<If>() != nullptr && !has_wave_stores_ && wave_groups == 0) budget_ = before;
         stage(*child, team, in_loop || stmt.as<For>() != nullptr);
+        after = std::min(after, budget_);
+      }
+      budget_ = after;
     }
     Builder b;
     for (size_t i = 0; i < block.size(); ++i) {
