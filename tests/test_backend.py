@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from backend_checks import check, check_fused, kernel_names, random
+from backend_checks import check, check_accurate, check_fused, kernel_names, random
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.utils.checkpoint import checkpoint
 
@@ -70,6 +70,13 @@ def test_products(real_device):
     assert sorted(kernel_names(report)) == ["gemm", "gemm_gelu_relu_silu"]
 
 
+def test_scaled_sums_of_products_are_rounded_once(real_device):
+    def fn(x, a, b):
+        return x.baddbmm(a, b, beta=0.3, alpha=0.125), x.baddbmm(a, b, beta=0, alpha=3), x[0].addbmm(a, b, alpha=2)
+
+    check_accurate(fn, *(small(*shape, device=real_device).bfloat16() for shape in [(3, 9, 8), (3, 9, 24), (3, 24, 8)]))
+
+
 def test_max_autotune_measures_each_product_once(real_device, capsys):
     def fn(total, x, w):
         total += (x @ w).relu() + (-x @ w)
@@ -89,11 +96,11 @@ def test_max_autotune_measures_each_product_once(real_device, capsys):
 
 def test_products_that_the_gemm_lacks_are_left_to_aten():
     def fn(x, i):
-        return torch.addmm(x, x, x, beta=0.5), i @ i
+        return torch.addmm(x, x, x, alpha=0), i @ i
 
     report = check(fn, lambda: (small(4, 4).bfloat16(), torch.arange(9).view(3, 3)))
     assert report.fallbacks == {
-        "aten.addmm.default": "alpha or beta is not 1",
+        "aten.addmm.default": "eager may skip a product whose alpha is 0",
         "aten.mm.default": "the GEMM takes only floating-point types",
     }
 
@@ -150,6 +157,26 @@ def test_inputs_may_overlap(real_device):
     check(fn, make_args, exact=True)
 
 
+def test_inputs_that_only_overlap_later_are_read_before_they_change(real_device):
+    def fn(a, b):
+        a.copy_(b.flip(0))
+
+    compiled = torch.compile(fn, backend="tile")
+    compiled(*(random(5000, device=real_device) for _ in range(2)))
+    ours = random(5001, device=real_device)
+    expected = ours[1:].flip(0)
+    compiled(ours[:-1], ours[1:])
+    assert torch.equal(ours[:-1], expected)
+
+
+def test_nested_tensors(real_device):
+    rows = torch.nested.nested_tensor([random(3, 8), random(5, 8)], layout=torch.jagged, device=real_device)
+    w = random(4, 8, device=real_device)
+    report = torch_tile.explain(lambda rows: F.linear(rows, w).relu(), rows)
+    torch.testing.assert_close(report.result.values(), F.linear(rows.values(), w).relu())
+    assert kernel_names(report) == ["gemm_relu"]
+
+
 def test_lazy_zeros_and_signs_are_read_correctly():
     def fn(z, x):
         return z + x, z @ x
@@ -176,6 +203,34 @@ def test_training(real_device):
         return F.layer_norm(F.gelu(hidden), (12,)).sigmoid() @ w
 
     check(fn, lambda: [small(*shape, device=real_device).requires_grad_() for shape in [(7, 8), (12, 8), (12,)]])
+
+
+def test_a_checkpoint_repeats_its_dropout(real_device):
+    def fn(x):
+        return checkpoint(lambda h: F.dropout(h * 3).relu(), x, use_reentrant=False)
+
+    counters = torch._dynamo.utils.counters["aot_autograd"]
+    saved = counters["autograd_cache_saved"]
+    x = torch.ones(50, 20, device=real_device, requires_grad=True)
+    y = torch.compile(fn, backend="tile")(x)
+    y.sum().backward()
+    assert (y.unique().tolist(), counters["autograd_cache_saved"]) == ([0, 6], saved + 1)
+    assert torch.equal(x.grad, y)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@torch.no_grad()
+def test_the_fused_encoder_layer_of_torch_nn_is_lowered(real_device, norm_first):
+    options = {"activation": "gelu" if norm_first else "relu", "norm_first": norm_first, "batch_first": True}
+    layer = torch.nn.TransformerEncoderLayer(32, 2, 48, **options).to(real_device).eval()
+
+    def fn(x, padding, future):
+        masked = layer(x, src_key_padding_mask=padding), layer(x, future), layer(x, future, padding)
+        return layer(x), *masked
+
+    padding = torch.arange(6, device=real_device) >= torch.tensor([[6], [4]], device=real_device)
+    future = torch.ones(6, 6, dtype=torch.bool, device=real_device).triu(1)
+    check_fused(fn, lambda: (small(2, 6, 32, device=real_device), padding, future))
 
 
 def test_autocast():

@@ -104,8 +104,8 @@ void pick_in_place(Lowering& l, Product& product) {
   product.b = l.view(stack, {count, b.sizes[1], b.sizes[2]}, strides);
 }
 
-// As torch.matmul, in the result's dtype.
-ValueId multiply(Lowering& l, Factors f) {
+// As torch.matmul, by default in the result's dtype.
+ValueId multiply(Lowering& l, Factors f, std::optional<Scalar> scalar = std::nullopt) {
   for (const ValueId id : {f.a, f.b, f.bias.value_or(f.a)}) {
     if (!is_float(l[id].scalar)) decline("the GEMM takes only floating-point types");
   }
@@ -136,7 +136,7 @@ ValueId multiply(Lowering& l, Factors f) {
   product.a = with_aligned_rows(l, without_copy(l, product.a));
   if (!product.picks) product.b = with_aligned_rows(l, without_copy(l, product.b));
   if (f.bias) product.bias = l.reshape(*f.bias, sizes);
-  return l.product(l.result().scalar, sizes, product);
+  return l.product(scalar.value_or(l.result().scalar), sizes, product);
 }
 
 void require_result_dtype(const Lowering& l) {
@@ -157,9 +157,10 @@ void lower_added_product(Lowering& l) {
   const double beta = l.real(3);
   const double alpha = l.real(4);
   if (alpha == 1 && beta == 1) return l.define(0, multiply(l, {l.tensor(1), l.tensor(2), l.tensor(0)}));
-  if (is_narrow_float(l.result().scalar) || alpha == 0) decline("alpha or beta is not 1");
-  const ValueId product = l.reshape(multiply(l, {l.tensor(1), l.tensor(2)}), l.result().sizes);
-  l.define(0, l.zip(l.result().scalar, {product, l.tensor(0)},
+  if (alpha == 0) decline("eager may skip a product whose alpha is 0");
+  const Scalar math = math_type(l.result().scalar);
+  const ValueId product = l.reshape(multiply(l, {l.tensor(1), l.tensor(2)}, math), l.result().sizes);
+  l.define(0, l.zip(math, {product, l.tensor(0)},
                     [=](Tracer&, const Exprs& v) { return beta == 0 ? v[0] * alpha : v[0] * alpha + v[1] * beta; }));
 }
 

@@ -1,10 +1,12 @@
 #include "ops/executor.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ScalarOps.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/GradMode.h>
 
+#include <algorithm>
 #include <future>
 #include <thread>
 
@@ -227,6 +229,11 @@ Executor::Executor(graph::Graph graph, std::vector<Callback> callbacks, const Ex
   for (const std::optional<graph::Strided>& tensor : plan_->layouts) {
     layouts_.push_back(tensor ? std::optional(layout_for(*tensor)) : std::nullopt);
   }
+  for (const graph::Step& step : plan_->steps) {
+    std::ranges::copy_if(step.written, std::back_inserter(written_inputs_), [&](graph::ValueId id) {
+      return std::ranges::contains(plan_->graph.inputs, id) && !std::ranges::contains(written_inputs_, id);
+    });
+  }
   for (auto step = plan_->steps.begin(); step != plan_->steps.end();) {
     if (const auto* first = step->as<graph::KernelCall>()) {
       const auto end = std::find_if(step, plan_->steps.end(), [&](const graph::Step& other) {
@@ -287,6 +294,27 @@ std::vector<std::function<void()>> Executor::measurements() const {
   return found;
 }
 
+graph::ValueIds Executor::overlapped_inputs(Frame& frame) const {
+  const auto bytes_of = [](const at::Tensor& tensor) {
+    return std::pair(
+        tensor.storage_offset() * tensor.itemsize(),
+        at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset()));
+  };
+  graph::ValueIds found;
+  for (const graph::ValueId id : written_inputs_) {
+    const at::Tensor& written = frame[id].toTensor();
+    if (written.storage().use_count() == 1) continue;
+    for (const graph::ValueId other : plan_->graph.inputs) {
+      if (!layouts_[other.index] || !frame[other].isTensor()) continue;
+      const at::Tensor& read = frame[other].toTensor();
+      if (!read.storage().is_alias_of(written.storage()) || std::ranges::contains(written_inputs_, other)) continue;
+      const auto [start, end] = bytes_of(read);
+      if (start < bytes_of(written).second && bytes_of(written).first < end) found.push_back(other);
+    }
+  }
+  return found;
+}
+
 Stack Executor::run(Stack inputs) const {
   const graph::Graph& graph = plan_->graph;
   if (inputs.size() != graph.inputs.size())
@@ -295,7 +323,15 @@ Stack Executor::run(Stack inputs) const {
   Frame frame{*this, graph, Stack(graph.values.size()), Shape(graph.symbols.size())};
   for (size_t i = 0; i < inputs.size(); ++i) frame.define(graph.inputs[i], std::move(inputs[i]));
   for (const graph::ValueId id : plan_->unused_inputs) frame[id] = {};
-  if (!has_run_ && !has_run_.exchange(true)) compile_ahead(frame);
+  const graph::ValueIds overlapped = overlapped_inputs(frame);
+  if (!has_run_ && !has_run_.exchange(true)) {
+    was_traced_with_overlap_ = !overlapped.empty();
+    compile_ahead(frame);
+  }
+  // Tracing merges the inputs that share elements, but no guard notices those that only do so in a later call.
+  if (!was_traced_with_overlap_) {
+    for (const graph::ValueId id : overlapped) frame.conform(id);
+  }
 
   for (const std::unique_ptr<Runner>& runner : runners_) runner->run(frame);
 

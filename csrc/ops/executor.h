@@ -60,12 +60,16 @@ class Executor {
 
  private:
   void compile_ahead(const Frame& frame) const;
+  // The inputs that kernels only read, and whose memory lies among that of one that they write.
+  graph::ValueIds overlapped_inputs(Frame& frame) const;
 
   std::unique_ptr<const graph::Plan> plan_;
   ExecutorOptions options_;
   std::vector<std::optional<Layout>> layouts_;  // by value
   std::vector<std::unique_ptr<Runner>> runners_;
+  graph::ValueIds written_inputs_;
   mutable std::atomic<bool> has_run_ = false;
+  mutable std::atomic<bool> was_traced_with_overlap_ = false;
   mutable std::atomic<int64_t> replays_ = 0;
 };
 

@@ -15,7 +15,7 @@ _WIDEST_HEAD = 512
 _VECTOR_BYTES = 16
 
 
-def _has_kernel(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *_: Any, **__: Any) -> bool:
+def has_kernel(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *_: Any, **__: Any) -> bool:
     return (
         query.dtype in (torch.float16, torch.bfloat16, torch.float32)
         and query.device.type in ("cpu", "cuda")
@@ -27,7 +27,7 @@ def _has_kernel(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None
 
 def needs_no_padding(q: Tensor, v: Tensor) -> bool:
     """Whether the kernel takes such heads as they are."""
-    return _has_kernel(q, v, v) and all(
+    return has_kernel(q, v, v) and all(
         x.shape[-1] * v.itemsize % _VECTOR_BYTES == 0 and statically_known_true(x.numel() > 0) for x in (q, v)
     )
 
@@ -46,7 +46,7 @@ def _attention(
 
 
 def _sdpa(*args: Any, **kwargs: Any) -> Any:
-    if _has_kernel(*args, **kwargs):
+    if has_kernel(*args, **kwargs):
         return torch.ops.tile.attention.default(*_attention(*args, **kwargs))
     return F.scaled_dot_product_attention(*args, **kwargs)
 
@@ -84,7 +84,7 @@ def _retarget(node: Node) -> None:
     arguments = _attention(*node.args, **node.kwargs)  # type: ignore[arg-type]
     examples: Any = map_arg(arguments, lambda each: each.meta["example_value"])
     tensors = [each for each in examples if isinstance(each, Tensor)]
-    if any(type(each) is not FakeTensor for each in tensors) or not _has_kernel(*examples):
+    if any(type(each) is not FakeTensor for each in tensors) or not has_kernel(*examples):
         return
     if any(isinstance(each, Node) for each in arguments[4:]):
         return

@@ -48,20 +48,34 @@ class TensorType:
 
 
 @dataclass(frozen=True)
+class Operator:
+    """One of `torch.ops`, which pickle cannot always find by itself."""
+
+    name: str
+
+    def find(self) -> Any:
+        return operator.attrgetter(self.name)(torch.ops)
+
+
+@dataclass(frozen=True)
 class Callback:
     """A call that only Python can make. It is given the values and sizes among the arguments, in order."""
 
-    target: str | Callable[..., Any]  # an operator goes by its name
+    target: Operator | Callable[..., Any]
     args: Any
     kwargs: Any
     outline: Any  # the nesting of the results
 
     def __call__(self, operands: list[Any]) -> list[Any]:
-        target = operator.attrgetter(self.target)(torch.ops) if isinstance(self.target, str) else self.target
         given = iter(operands)
-        args, kwargs = map_aggregate(
-            (self.args, self.kwargs), lambda each: next(given) if isinstance(each, Value | Size) else each
-        )
+
+        def fill_in(each: Any) -> Any:
+            return (
+                next(given) if isinstance(each, Value | Size) else each.find() if isinstance(each, Operator) else each
+            )
+
+        parts: Any = (self.target, self.args, self.kwargs)
+        target, args, kwargs = map_aggregate(parts, fill_in)
         return flatten(target(*args, **kwargs), self.outline)
 
 
@@ -87,7 +101,7 @@ class Description:
 
     def outline(self) -> "Description":
         """Enough to plan and compile it, without the user's tensors and functions."""
-        unknown = Callback("", (), {}, None)
+        unknown = Callback(Operator(""), (), {}, None)
         nodes = [node if node.callback is None else replace(node, callback=unknown) for node in self.nodes]
         return replace(self, nodes=nodes, constants=[])
 

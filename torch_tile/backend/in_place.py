@@ -15,8 +15,8 @@ _CUSTOM = torch.ops.higher_order.auto_functionalized_v2
 _TRITON = torch.ops.higher_order.triton_kernel_wrapper_functional
 
 
-def call_custom_operator(op: str, copied: tuple[int, ...], /, **kwargs: Any) -> Any:
-    return auto_functionalized_v2_dense(operator.attrgetter(op)(torch.ops), copied, **kwargs)
+def call_custom_operator(op: OpOverload, copied: tuple[int, ...], /, **kwargs: Any) -> Any:
+    return auto_functionalized_v2_dense(op, copied, **kwargs)
 
 
 def call_triton_kernel(copied: tuple[str, ...], /, *, kwargs: Any, tensors_to_clone: Any, **launch: Any) -> Any:
@@ -89,4 +89,4 @@ def change_in_place(module: GraphModule, infers: bool) -> None:
         if call.target is _TRITON:
             call.target, call.args = call_triton_kernel, (tuple(copied),)
         else:
-            call.target, call.args = call_custom_operator, (str(call.args[0]), tuple(copied))
+            call.target, call.args = call_custom_operator, (call.args[0], tuple(copied))

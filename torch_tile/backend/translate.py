@@ -9,10 +9,11 @@ import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import is_nested_int
 from torch.fx.node import map_aggregate, map_arg
 
 from torch_tile.backend import description
-from torch_tile.backend.description import Callback, Description, Size, TensorType, Value, flatten
+from torch_tile.backend.description import Callback, Description, Operator, Size, TensorType, Value, flatten
 from torch_tile.backend.sizes import Sizes, expression
 
 aten = torch.ops.aten
@@ -76,7 +77,7 @@ class _Translator:
 
     def _size_or(self, results: Any, example: Any) -> Any:
         """Readers get an integer as a size, which kernels can reason about."""
-        return self._sizes.find(expression(example)) if isinstance(example, torch.SymInt) else results
+        return self._sizes.find(expression(example)) if _is_size(example) else results
 
     def add_call(self, node: Node) -> None:
         target: Any = node.target
@@ -113,8 +114,7 @@ class _Translator:
         map_aggregate((args, kwargs), lambda each: operands.append(each) if isinstance(each, Value | Size) else None)
         outline = map_aggregate(example, lambda _: None) if isinstance(example, list | tuple) else None
         name = str(target) if is_operator else torch.fx.node._get_qualified_name(target)
-        is_named = is_operator or isinstance(target, HigherOrderOperator)
-        callback = Callback(name.removeprefix("torch.ops.") if is_named else target, args, kwargs, outline)
+        callback = Callback(_by_name(target), map_aggregate(args, _by_name), map_aggregate(kwargs, _by_name), outline)
         self.graph.nodes.append(description.Node(name, operands, results, effect, None, callback))
 
     def _is_guessed(self, argument: Any) -> bool:
@@ -140,7 +140,7 @@ class _Translator:
         if isinstance(example, torch.Tensor):
             if example.layout == torch.strided and not example.is_nested:
                 kind = self._tensor_type(value, example, viewed)
-        elif type(example) in _NUMBER_TYPES:
+        elif type(example) in _NUMBER_TYPES and _is_size(example) == isinstance(example, torch.SymInt):
             kind = _NUMBER_TYPES[type(example)]
             if isinstance(example, torch.SymInt):
                 self._sizes.find_or_read(example, value, None)
@@ -168,6 +168,17 @@ class _Translator:
         if isinstance(argument, int):
             return -(2**63) <= argument < 2**63
         return isinstance(argument, _PLAIN_CONSTANTS)
+
+
+def _by_name(each: Any) -> Any:
+    if isinstance(each, HigherOrderOperator):
+        return Operator(f"higher_order.{each.name()}")
+    return Operator(str(each)) if isinstance(each, OpOverload) else each
+
+
+def _is_size(example: Any) -> bool:
+    """A nested tensor's ragged size is a SymInt too, but no number."""
+    return isinstance(example, torch.SymInt) and not is_nested_int(example)
 
 
 def _is_compound(example: Any) -> bool:
