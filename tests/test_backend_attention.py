@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backend_checks import check, check_accurate, kernel_names, random
+from torch.autograd import forward_ad
 from torch.nn.attention import flex_attention as flex
 
 import torch_tile
@@ -171,6 +172,15 @@ def test_what_only_looks_like_attention(name):
     assert "attention" not in kernel_names(check(NOT_ATTENTION[name], heads))
 
 
+def test_forward_mode_keeps_pytorchs_operators():
+    def fn(q, k, v):
+        with forward_ad.dual_level():
+            out = (forward_ad.make_dual(q, k) @ k.mT).softmax(-1) @ v
+            return forward_ad.unpack_dual(F.cross_entropy(out[0, 0, :4], torch.arange(4))).tangent
+
+    check(fn, heads)
+
+
 @pytest.fixture
 def flex_trains_anywhere(monkeypatch):
     monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
@@ -223,3 +233,19 @@ def test_flex_attention_at_any_length(real_device, queries):
         assert (kernel_names(report), report.fallbacks) == (["attention"], {})
         expected, _ = dense(*args, lambda score, b, h, i, j: score + (j - i) / (h + 8), lambda b, h, i, j: j >= 0)
         torch.testing.assert_close(report.result, expected)
+
+
+@pytest.mark.usefixtures("flex_trains_anywhere")
+def test_flex_attention_captures_sizes_and_shares_keys_between_batches():
+    blocks = flex.create_block_mask(lambda b, h, i, j: j <= i, 2, None, 40, 40, device="cpu")
+
+    def fn(q, k, v):
+        def score_mod(score, b, h, i, j):
+            return score + (j - i) / q.shape[2]
+
+        if not torch.compiler.is_compiling():
+            return dense(q, k[:1], v[:1], score_mod, blocks.mask_mod)[0]
+        return flex.flex_attention(q, k[:1], v[:1], score_mod, blocks)
+
+    with torch._dynamo.config.patch(assume_static_by_default=False):
+        check_accurate(fn, *heads(trains=True))

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch.fx import GraphModule
@@ -21,6 +22,11 @@ from torch_tile.backend.written_attention import find_written_attention
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
+def _takes_other_derivatives(module: GraphModule) -> bool:
+    """Our operators have only the first, in reverse mode."""
+    return any(node.target in (torch._C._enter_dual_level, torch.autograd.grad) for node in module.graph.nodes)
+
+
 def compile_graph(
     module: GraphModule,
     example_inputs: Sequence[Any],
@@ -34,8 +40,9 @@ def compile_graph(
     if options:
         raise ValueError(f"backend 'tile' takes no options, but got {', '.join(options)}. Leave them out.")
     pad_vocabularies(module)
-    retarget_losses(module)
-    find_written_attention(module)
+    if not _takes_other_derivatives(module):
+        retarget_losses(module)
+        find_written_attention(module)
     retarget_attention(module)
 
     def compiler(infers: bool) -> Any:

@@ -112,8 +112,10 @@ def _backward(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, grad_ou
 
 def _shaped(result: Tensor | None, expected: Any) -> Any:
     """With the sizes, dtype and strides that tracing promised."""
-    if result is None or not isinstance(expected, Tensor):
+    if not isinstance(expected, Tensor):
         return None
+    if result is None:  # the gradient of a tensor that was captured only for its sizes
+        result = torch.zeros(expected.shape, dtype=expected.dtype, device=expected.device)
     result = result.sum_to_size(expected.shape).to(expected.dtype)
     if statically_known_true(sym_eq(result.stride(), expected.stride())):
         return result
