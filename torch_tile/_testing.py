@@ -67,6 +67,11 @@ def plan_scaled_gemm(*operands_and_scales: torch.Tensor, chip: str) -> GemmPlan:
     return GemmPlan(*_hooks.plan_scaled_gemm(*operands_and_scales, chip))
 
 
+def plan_quantized_gemm(*arguments: object, chip: str) -> GemmPlan:
+    """The same for x, the weight, its scales and zeros, the format and the group's size."""
+    return GemmPlan("", _hooks.plan_quantized_gemm(*arguments, chip))
+
+
 def plan_attention(call: Callable[[], object], chip: str) -> list[str]:
     """The program of each pass of attention that `call` makes on "meta" tensors, as it would be for `chip`."""
     plans = {

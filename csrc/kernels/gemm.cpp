@@ -86,7 +86,7 @@ class GemmWriter {
 
     if (fusion_.a_panel) fusion_.fill_panel(k_);
     schedule.for_each_work(k_, [&](const GemmWork& work) {
-      if (fusion_.loads) return with_given_loads(work);
+      if (fusion_.loads) return with_given_loads(work, schedule);
       in_own_part(work, 0, [&](const Part& part, const Exprs& origin) { multiply(work, part, origin); });
       schedule.complete(k_, work, shares_.front().sums, [&] {
         in_own_part(work, 0, [&](const Part& part, const Exprs& origin) { finish(part, origin); });
@@ -199,15 +199,18 @@ class GemmWriter {
     take_steps(work.first_step, work.end_step, origin, [&](const Expr& depth) { load_a(origin, depth); }, load_b);
   }
 
-  void with_given_loads(const GemmWork& work) {
-    ensure(config_.sharers == 0 && !config_.in_pieces, "a product with loads of its own takes whole, plain tiles");
+  void with_given_loads(const GemmWork& work, const GemmSchedule& schedule) {
+    ensure(!config_.in_pieces, "only operands that are read as they lie can be cut into pieces");
     in_own_part(work, 0, [&](const Part& part, const Exprs& origin) {
       const GemmLoads loads = fusion_.loads(k_, origin);
-      k_.when(loads.steps > 0, [&] {
+      const bool is_ragged = loads.steps.defined();
+      ensure(!is_ragged || config_.sharers == 0, "blocks share only tiles with equal steps");
+      k_.when(is_ragged ? loads.steps > 0 : Expr(true), [&] {
         take_steps(
-            0, loads.steps, origin, [&](const Expr& depth) { loads.a(k_, depth, a_tile_); },
+            work.first_step, is_ragged ? loads.steps : work.end_step, origin,
+            [&](const Expr& depth) { loads.a(k_, depth, a_tile_); },
             [&](const Expr& depth) { loads.b(k_, depth, shares_.front().b_tile); });
-        finish(part, origin);
+        schedule.complete(k_, work, shares_.front().sums, [&] { finish(part, origin); });
       });
     });
   }

@@ -34,7 +34,7 @@ struct GemmFusion {
   Buffer a_panel;
   std::function<void(Builder&)> fill_panel;
 
-  // Optional, for one product with an epilogue and whole tiles: reads what the tile at a batch, row and column needs.
+  // Optional, for one product with an epilogue: reads what the tile at a batch, row and column needs.
   // a and b are then not among the tensors.
   std::function<GemmLoads(Builder&, const Exprs& origin)> loads;
   // Optional: adds a step's product to the sums, which are then f32.

@@ -21,9 +21,9 @@ struct Sides {
 struct GemmLoads {
   using Load = std::function<void(Builder&, const Expr& depth, const Buffer& tile)>;
 
-  Expr steps;  // zero skips the tile
   Load a;
   Load b;
+  Expr steps;  // optional, where tiles differ in depth. Zero skips the tile
 };
 
 // One step along k, whose tiles are loaded. The sums may be those of the product's transpose.

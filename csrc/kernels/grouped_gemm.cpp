@@ -172,7 +172,7 @@ GemmProgram build_grouped_gemm(const GroupedGemmProblem& p, ChooseGemmConfig cho
     const auto load_weights = [&, column = origin[2]](Builder& b, const Expr& depth, const Buffer& tile) {
       b.copy({weights, groups.at(weights, group, depth, column), tile->constant_shape()}, tile);
     };
-    return GemmLoads{k.let("steps", select(first < end, steps, 0), kNatural), load_inputs, load_weights};
+    return GemmLoads{load_inputs, load_weights, k.let("steps", select(first < end, steps, 0), kNatural)};
   };
   fusion.parts[0].epilogue = [&](Builder& k, const Exprs& at, GemmResults results) {
     const Expr row = first + at[1];
@@ -211,7 +211,7 @@ GemmProgram build_grouped_weight_gradient(const GroupedGemmProblem& p, ChooseGem
     const auto load_outputs = [=, &groups](Builder& b, const Expr& depth, const Buffer& tile) {
       b.copy({outputs, groups.at(outputs, start, first + depth, origin[2]), tile->constant_shape()}, tile);
     };
-    return GemmLoads{steps, load_inputs, load_outputs};
+    return GemmLoads{load_inputs, load_outputs, steps};
   };
   fusion.parts[0].epilogue = [&](Builder& k, const Exprs& at, GemmResults results) {
     k.store(weights, groups.at(weights, at[0], at[1], at[2]), results(0, 0));

@@ -1,7 +1,6 @@
 // How torch.ops.tile.gemm behaves under autograd, autocast and vmap. Every rule calls the operator again through the
 // dispatcher, so they compose with each other and with themselves.
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/functorch/PlumbingHelper.h>
 #include <ATen/ops/gelu_backward.h>
 #include <ATen/ops/silu_backward.h>
@@ -9,6 +8,7 @@
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/library.h>
 
+#include "ops/dispatch.h"
 #include "ops/gemm.h"
 #include "ops/torch_context.h"
 
@@ -29,11 +29,6 @@ const auto& gemm_operator() {
   return handle;
 }
 
-Tensor gemm(const Tensor& a, const Tensor& b, const Tensor& bias = {}, std::string_view activation = "none",
-            OptionalDtype out_dtype = std::nullopt) {
-  return gemm_operator().call(a, b, bias.defined() ? OptionalTensor(bias) : std::nullopt, activation, out_dtype);
-}
-
 // The output's sign is enough for ReLU. The others need the activation's input, which was never stored.
 bool recomputes_input(Activation activation) {
   return activation != Activation::None && activation != Activation::Relu;
@@ -44,7 +39,7 @@ Tensor through_activation(const Tensor& change, Activation activation, const Ten
                           const Tensor& bias, const Tensor& out) {
   if (activation == Activation::None) return change;
   if (activation == Activation::Relu) return at::threshold_backward(change, out, 0);
-  const Tensor input = gemm(a, b, bias, "none", change.scalar_type());
+  const Tensor input = call_gemm(a, b, bias, "none", change.scalar_type());
   if (activation == Activation::Gelu) return at::gelu_backward(change, input);
   if (activation == Activation::GeluTanh) return at::gelu_backward(change, input, "tanh");
   // silu_backward has no derivative of its own.
@@ -102,14 +97,14 @@ class GemmBackward final : public torch::autograd::TraceableFunction {
   }
 
   Tensor left_gradient(const Tensor& grad, const Tensor& b) const {
-    return gemm(grad, b.mT()).sum_to_size_symint(a_sizes_);
+    return call_gemm(grad, b.mT()).sum_to_size_symint(a_sizes_);
   }
 
   // A b that all batches share gets one long product, laid out as b is: a weight's gradient then needs no copy.
   Tensor right_gradient(const Tensor& grad, const Tensor& a) const {
-    if (b_sizes_.size() > 2) return gemm(a.mT(), grad).sum_to_size_symint(b_sizes_);
-    if (b_is_transposed_) return gemm(stack_rows(grad).t(), stack_rows(a)).t();
-    const Tensor matrix = gemm(stack_rows(a).t(), stack_rows(grad));
+    if (b_sizes_.size() > 2) return call_gemm(a.mT(), grad).sum_to_size_symint(b_sizes_);
+    if (b_is_transposed_) return call_gemm(stack_rows(grad).t(), stack_rows(a)).t();
+    const Tensor matrix = call_gemm(stack_rows(a).t(), stack_rows(grad));
     return vectors_.b ? matrix.squeeze(1) : matrix;
   }
 
@@ -131,8 +126,8 @@ Tensor output_tangent(const Tensor& a, const Tensor& b, const Tensor& bias, Acti
   const auto primal = [](const Tensor& tensor) { return tensor.defined() ? tensor._fw_primal(0) : tensor; };
   const c10::ScalarType dtype = out.scalar_type();
   Tensor tangent = bias.defined() ? bias._fw_grad(0) : Tensor();
-  if (a._fw_grad(0).defined()) tangent = gemm(a._fw_grad(0), primal(b), tangent, "none", dtype);
-  if (b._fw_grad(0).defined()) tangent = gemm(primal(a), b._fw_grad(0), tangent, "none", dtype);
+  if (a._fw_grad(0).defined()) tangent = call_gemm(a._fw_grad(0), primal(b), tangent, "none", dtype);
+  if (b._fw_grad(0).defined()) tangent = call_gemm(primal(a), b._fw_grad(0), tangent, "none", dtype);
   tangent = tangent.to(dtype).expand_symint(out.sym_sizes());
   return through_activation(tangent, activation, primal(a), primal(b), primal(bias), out);
 }
@@ -164,7 +159,7 @@ Tensor gemm_autocast(const Tensor& a, const Tensor& b, const OptionalTensor& may
   const auto lowered = [](const Tensor& tensor) { return autocast_lowered(tensor, kDevice); };
   const Tensor bias = maybe_bias.value_or(Tensor());
   const bool keeps_bias = !bias.defined() || bias.scalar_type() == out_dtype;
-  return gemm(lowered(a), lowered(b), keeps_bias ? bias : lowered(bias), activation, out_dtype);
+  return call_gemm(lowered(a), lowered(b), keeps_bias ? bias : lowered(bias), activation, out_dtype);
 }
 
 // The mapped dimension becomes the outermost batch dimension.
@@ -177,7 +172,7 @@ Tensor gemm_vmap(const Tensor& a, const Tensor& b, const OptionalTensor& maybe_b
   const auto is_mapped = [&](const Tensor& t) { return t.defined() && at::functorch::isBatchedAtLevel(t, level); };
   if (!is_mapped(a) && !is_mapped(b) && !is_mapped(bias)) {
     const c10::impl::ExcludeDispatchKeyGuard below_vmap(c10::DispatchKey::FuncTorchBatched);
-    return gemm(a, b, bias, activation, out_dtype);
+    return call_gemm(a, b, bias, activation, out_dtype);
   }
 
   check_gemm(a, b, maybe_bias, out_dtype);
@@ -205,12 +200,17 @@ Tensor gemm_vmap(const Tensor& a, const Tensor& b, const OptionalTensor& maybe_b
       sizes[0] = layer->batchSize();
       rows = padded(rows, 0).expand_symint(sizes);
     }
-    return vectors.drop_from(gemm(rows, unwrapped(right), unwrapped(addend), activation, out_dtype));
+    return vectors.drop_from(call_gemm(rows, unwrapped(right), unwrapped(addend), activation, out_dtype));
   }();
   return at::functorch::makeBatched(product, 0, level);
 }
 
 }  // namespace
+
+Tensor call_gemm(const Tensor& a, const Tensor& b, const Tensor& bias, std::string_view activation,
+                 OptionalDtype out_dtype) {
+  return gemm_operator().call(a, b, bias.defined() ? OptionalTensor(bias) : std::nullopt, activation, out_dtype);
+}
 
 TORCH_LIBRARY_FRAGMENT(tile, library) {
   using c10::DispatchKey;

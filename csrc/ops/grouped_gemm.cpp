@@ -2,7 +2,6 @@
 #include "kernels/grouped_gemm.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/library.h>
@@ -10,6 +9,7 @@
 #include "kernels/gemm_operands.h"
 #include "ops/attention_pass.h"
 #include "ops/checks.h"
+#include "ops/dispatch.h"
 #include "ops/gemm.h"
 #include "ops/launch.h"
 #include "ops/launch_cache.h"
@@ -137,13 +137,6 @@ Tensor weight_gradient(const Tensor& a, const Tensor& b, const Tensor& offsets) 
       {.groups = out.size(0), .rows = a.size(0), .n = b.size(1), .k = a.size(1)},
       {readable("a", a, false, target), out, readable("b", b, false, target), offsets});
   return out;
-}
-
-template <auto kKernel>
-const auto& dispatched(const char* name) {
-  static const auto handle =
-      c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<std::remove_pointer_t<decltype(kKernel)>>();
-  return handle;
 }
 
 Tensor call_grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& offsets, const OptionalTensor& gather,
