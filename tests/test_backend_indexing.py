@@ -70,6 +70,19 @@ def test_scatters_into_a_view_with_places_known_while_compiling(real_device):
     check_fused(fn, lambda: (random(6, 4, device=real_device),), exact=True)
 
 
+def test_every_second_row_is_updated_and_read_again(device):
+    def fn(x):
+        y = x * 2
+        y[::2] += 1
+        return y + x, y[::2] * 3, y[::4] - 1
+
+    check_fused(fn, lambda: (random(9, 12, device=device),), exact=True)
+
+
+def test_a_scan_may_give_the_places_of_a_gather(device):
+    check_fused(lambda x: x.gather(1, (x > 0).cumsum(1) % 7) + 1, lambda: (random(3, 7, device=device),), exact=True)
+
+
 def test_gradients_of_indexing(real_device):
     def fn(table, ids):
         rows = F.embedding(ids, table, padding_idx=1)

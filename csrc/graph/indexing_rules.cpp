@@ -164,7 +164,8 @@ void define_inserted(Lowering& l, std::optional<ValueId> base, ValueId part, con
     const Expr distance = t.value(at[slice.dim]) - t.size(slice.start);
     const Expr inside = distance >= 0 && distance < t.size(length * slice.step) && equal(distance % slice.step, 0);
     Indices from = at;
-    if (!is_constant(inside, 1) || slice.start != 0) from[slice.dim] = t.index(distance / slice.step, length);
+    if (!is_constant(inside, 1) || slice.start != 0 || slice.step != 1)
+      from[slice.dim] = t.index(distance / slice.step, length);
     const Expr inner = convert(scalar, t.masked(inside, [&] { return t.read(part, from); }));
     return select(inside, inner, base ? t.read(*base, at) : zero(scalar));
   });

@@ -85,6 +85,9 @@ class NestKernels {
       if (nest_.terms[term].kind == Kind::Reduce)
         stage = is_paired(term) ? stages_[nest_.terms[term].partner] : stage + 1;
       stages_.push_back(stage);
+      follows_scan_.push_back(
+          nest_.terms[term].kind == Kind::Scan ||
+          std::ranges::any_of(facts_[term].operands, [&](int each) { return follows_scan_[each]; }));
       last_stage_ = std::max(last_stage_, stage);
     }
   }
@@ -215,7 +218,7 @@ class NestKernels {
     std::vector<bool> seen(nest_.terms.size());
     Terms loads;
     for (const int user : users) find_loads(user, seen, loads);
-    std::erase_if(loads, [&](int term) { return stages_[term] > stage_; });
+    std::erase_if(loads, [&](int term) { return stages_[term] > stage_ || follows_scan_[term]; });
     if (loads.empty()) return;
     std::map<int, Buffer> loaded;
     for (const int term : loads) loaded[term] = tile_buffer("loaded", scalar_of(term));
@@ -352,9 +355,9 @@ class NestKernels {
       std::ranges::copy_if(terms_of(Kind::Store), std::back_inserter(users), [&](int term) { return in_tile(term); });
     }
     for_steps([&] {
-      check(checks);
       load_ahead(users);
       for (const auto& [term, carry] : carries) scan_step(term, carry);
+      check(checks);
       for_tile([&](Point& point, const Exprs& at, const Place& place) {
         // A paired sum comes after its partner, and needs that one's old value.
         for (size_t i = reductions.size(); i-- > 0;) accumulate(reductions[i], lanes, point, at, place.counts);
@@ -478,8 +481,9 @@ class NestKernels {
   int last_;
   bool by_rows_;
   std::vector<int> row_axes_;
-  std::vector<int> outer_axes_;  // those that are neither the tile's rows nor its columns
-  std::vector<int> stages_;      // by term
+  std::vector<int> outer_axes_;     // those that are neither the tile's rows nor its columns
+  std::vector<int> stages_;         // by term
+  std::vector<bool> follows_scan_;  // likewise
   int last_stage_ = 0;
   Expr splits_;
   std::map<int, Buffer> partials_;
