@@ -239,6 +239,17 @@ def test_many_long_rows_of_logits_are_read_in_one_pass():
     torch.testing.assert_close(losses, F.cross_entropy(x.double(), target, reduction="none").bfloat16())
 
 
+@pytest.mark.parametrize(("name", "rows", "length"), [("layer_norm", 528, 8200), ("softmax", 264, 16392)])
+def test_long_rows_wait_in_shared_memory(name, rows, length):
+    x, weight = (random(*shape, dtype=torch.bfloat16) for shape in [(rows, length), (length,)])
+    call = {"layer_norm": lambda o, x, w: o.layer_norm(x, [length], w, w), "softmax": lambda o, x, _: o.softmax(x)}[
+        name
+    ]
+    with torch_tile.simulate("sm_90a"):
+        ours = call(ops, x, weight)
+    torch.testing.assert_close(ours, call(Namesakes, x.double(), weight.double()).bfloat16())
+
+
 X = torch.zeros(3, 8)
 TARGET = torch.tensor([0, 1, 2])
 MISTAKES = {

@@ -68,6 +68,8 @@ class NestKernels {
     return nest_.terms[term].pairing != Pairing::None && !tiling_.resident && !tiling_.split &&
            !target_.is_sequential();
   }
+  // So many blocks lack the registers for their rows, which wait in shared memory between passes.
+  bool stashes() const { return tiling_.resident && tiling_.blocks_per_unit > 2; }
   bool in_tile(int term) const { return !facts_.reduces() || facts_.varies_in_row(term); }
 
   Terms terms_of(Kind kind, std::optional<int> stage = std::nullopt) const {
@@ -212,6 +214,8 @@ class NestKernels {
     }
   }
 
+  Exprs in_stash(const Exprs& at) const { return {at[0], at[1] % (tiling_.columns / tiling_.cluster)}; }
+
   // A GPU's threads stall at their first store, so they load their whole share before it.
   void load_ahead(const Terms& users) {
     if (target_.is_sequential()) return;
@@ -223,8 +227,14 @@ class NestKernels {
     std::map<int, Buffer> loaded;
     for (const int term : loads) loaded[term] = tile_buffer("loaded", scalar_of(term));
     for_tile([&](Point& point, const Exprs& at, const Place&) {
-      for (const auto& [term, tile] : loaded) k_.store(tile, at, point[term]);
+      for (const auto& [term, tile] : loaded)
+        k_.store(tile, at, stashed_.contains(term) ? load(stashed_.at(term), in_stash(at)) : point[term]);
     });
+    for (const auto& [term, tile] : loaded) {
+      if (!stashes() || stage_ == last_stage_ || stashed_.contains(term)) continue;
+      stashed_[term] = shared_buffer("stash", tile->scalar, {tiling_.rows, tiling_.columns / tiling_.cluster});
+      for_tile([&](Point&, const Exprs& at, const Place&) { k_.store(stashed_[term], in_stash(at), load(tile, at)); });
+    }
     tiles_.merge(loaded);
   }
 
@@ -267,9 +277,11 @@ class NestKernels {
     const Expr sum = load(values, at);
     const Expr one = constant(scalar, 1);
     if (reduction.pairing == Pairing::Exponentials) {
+      // Minus infinity counts for nothing once the sum is rebased.
+      const Expr y = k_.let("y", select(counts, x, neutral_element(Op::Max, scalar)));
       const Expr ratio =
-          k_.let("ratio", select(equal(x, before), one, exponential(term, -apply(Op::Abs, {x - before}))));
-      k_.store(values, at, select(counts, select(x > before, sum * ratio + one, sum + ratio), sum));
+          k_.let("ratio", select(equal(y, before), one, exponential(term, -apply(Op::Abs, {y - before}))));
+      k_.store(values, at, select(y > before, apply(Op::Fma, {sum, ratio, one}), sum + ratio));
       return;
     }
     const Expr seen = k_.let("seen", load(lanes[term].counts, at));
@@ -323,6 +335,24 @@ class NestKernels {
     tiles_.clear();
   }
 
+  // The same for a pass that only reads. Loading several steps at once needs no further lanes to gather into.
+  void for_steps_in_batches(const Terms& users, FunctionRef<void()> body) {
+    constexpr int kBatch = 4;
+    k_.loop(index(0), steps(), index(kBatch), [&](const Expr& first) {
+      std::vector<std::pair<decltype(origin_), decltype(tiles_)>> batch;
+      for (int step = 0; step < kBatch; ++step) {
+        origin_ = origin_of(first + step);
+        load_ahead(users);
+        batch.emplace_back(origin_, std::exchange(tiles_, {}));
+      }
+      for (const auto& step : batch) {
+        std::tie(origin_, tiles_) = step;
+        body();
+      }
+    });
+    tiles_.clear();
+  }
+
   Terms tile_actions(Kind kind, int stage) const {
     Terms actions = terms_of(kind, stage);
     std::erase_if(actions, [&](int term) { return !in_tile(term); });
@@ -354,16 +384,25 @@ class NestKernels {
     if (tiling_.resident && tiling_.columns <= 8 * tiling_.column_threads) {
       std::ranges::copy_if(terms_of(Kind::Store), std::back_inserter(users), [&](int term) { return in_tile(term); });
     }
-    for_steps([&] {
-      load_ahead(users);
-      for (const auto& [term, carry] : carries) scan_step(term, carry);
-      check(checks);
+    const auto compute = [&] {
       for_tile([&](Point& point, const Exprs& at, const Place& place) {
         // A paired sum comes after its partner, and needs that one's old value.
         for (size_t i = reductions.size(); i-- > 0;) accumulate(reductions[i], lanes, point, at, place.counts);
         point.store(stores);
       });
-    });
+    };
+    const bool only_reads = stores.empty() && checks.empty() && carries.empty() && by_rows_ && outer_axes_.empty();
+    if (only_reads && std::ranges::any_of(reductions, [&](int term) { return is_paired(term); }) &&
+        tiling_.columns <= 8 * tiling_.column_threads) {
+      for_steps_in_batches(users, compute);
+    } else {
+      for_steps([&] {
+        load_ahead(users);
+        for (const auto& [term, carry] : carries) scan_step(term, carry);
+        check(checks);
+        compute();
+      });
+    }
     for (const int term : reductions) {
       if (is_paired(term)) rebase(term, lanes);
       lines_[term] = line_buffer("total", scalar_of(term));
@@ -374,6 +413,7 @@ class NestKernels {
       if (tiling_.resident && operand >= 0 && in_tile(operand) && !facts_[operand].locates)
         tiles_.emplace(operand, lanes[term].values);
     }
+    if (stashes()) tiles_.clear();
   }
 
   // Finishes the reductions that earlier kernels left in parts.
@@ -496,6 +536,7 @@ class NestKernels {
   std::array<Expr, 3> origin_;
   std::map<int, Buffer> lines_;  // terms with one value for each reduction
   std::map<int, Buffer> tiles_;  // terms with one for each point
+  std::map<int, Buffer> stashed_;
 };
 
 }  // namespace

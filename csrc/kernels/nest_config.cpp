@@ -34,7 +34,11 @@ int64_t fitting_width(int64_t length, int64_t widest) {
 class Chooser {
  public:
   Chooser(const Nest& nest, const NestProblem& problem, const Target& target)
-      : nest_(nest), analysis_(nest), target_(target), last_(problem.value_of(nest, nest.axes.back().extent)) {
+      : nest_(nest),
+        problem_(problem),
+        analysis_(nest),
+        target_(target),
+        last_(problem.value_of(nest, nest.axes.back().extent)) {
     for (size_t axis = 0; axis + 1 < nest.axes.size(); ++axis) {
       (nest.axes[axis].reduced ? reduced_ : kept_) *= problem.value_of(nest, nest.axes[axis].extent);
     }
@@ -127,8 +131,53 @@ class Chooser {
            std::ranges::contains(nest_.terms, Nest::Pairing::Exponentials, &Nest::Term::pairing);
   }
 
+  // The sizes of what a row loads, for its reductions and only after them. Nothing unless all of that comes in vectors,
+  // and nothing is stored before the last pass.
+  std::optional<std::array<Shape, 2>> loaded_element_bytes() const {
+    std::array<Shape, 2> bytes;
+    std::vector<bool> is_reduced(nest_.terms.size());
+    for (int term = static_cast<int>(nest_.terms.size()); term-- > 0;) {
+      const Nest::Term& each = nest_.terms[term];
+      if (is_reduced[term] || each.kind == Kind::Reduce) {
+        for (const int operand : analysis_[term].operands) is_reduced[operand] = true;
+      }
+      if (each.tensor < 0 || !analysis_.varies_along_last(term)) continue;
+      const Exprs& strides = nest_.tensors[each.tensor].strides;
+      const auto is_whole = [&](const Expr& stride) { return problem_.value_of(nest_, stride) % kRun == 0; };
+      if (!is_constant(strides.back(), 1) || !std::all_of(strides.begin(), strides.end() - 1, is_whole) ||
+          problem_.alignments[each.tensor] != 16 || !each.indices.empty() || !is_constant(each.mask, 1) ||
+          (each.kind == Kind::Store && analysis_[term].stage + 1 < analysis_.passes())) {
+        return std::nullopt;
+      }
+      if (each.kind == Kind::Load) bytes[is_reduced[term] ? 0 : 1].push_back(byte_size(each.variable->type.scalar));
+    }
+    return bytes;
+  }
+
+  // Registers hold 16-bit rows as f32, and so too few bytes to keep memory busy while long rows are reduced. Shared
+  // memory holds twice as many, in half as many blocks for each row.
+  std::optional<NestTiling> stashed_rows(int64_t length) const {
+    constexpr int64_t kShare = kReductionThreads * 8 * kRun;
+    const int64_t cluster = power_of_two_from(ceil_div(length, kShare));
+    if (2 * length <= kShare || last_ % kRun != 0 || kept_ * cluster < 4 * int64_t{target_.units} ||
+        cluster > std::min<int64_t>(target_.max_cluster, kLargestCluster) || target_.shared_budget(4) <= 2 * kShare ||
+        analysis_.passes() == 1 || only_normalises_exponentials() || count(Kind::Scan) != 0) {
+      return std::nullopt;
+    }
+    const std::optional<std::array<Shape, 2>> bytes = loaded_element_bytes();
+    if (!bytes || (*bytes)[0] != Shape{2}) return std::nullopt;
+    const int64_t later = std::ranges::fold_left((*bytes)[1], 0, std::plus());
+    if (later > 4) return std::nullopt;
+    return NestTiling{.columns = static_cast<int>(round_up(length, cluster * kReductionThreads * kRun)),
+                      .column_threads = kReductionThreads,
+                      .cluster = static_cast<int>(cluster),
+                      .blocks_per_unit = later > 2 ? 3 : 4,
+                      .resident = true};
+  }
+
   NestTiling rows() const {
     // Registers can hold a row of several axes, but a stream follows the last.
+    if (const std::optional<NestTiling> stashed = stashed_rows(reduced_ * last_)) return *stashed;
     const NestTiling whole = rows_of(reduced_ * last_, count(Kind::Scan) == 0 && (reduced_ == 1 || last_ > 0));
     return whole.resident ? whole : rows_of(last_, false);
   }
@@ -151,7 +200,7 @@ class Chooser {
     } else {
       threads = std::min(threads, kReductionThreads);
       rounds = std::min<int64_t>(ceil_div(runs, threads), count(Kind::Reduce) + loads_in_row() > 4 ? 1 : 2);
-      if (count(Kind::Scan) != 0) rounds = 1;
+      if (count(Kind::Scan) != 0 || (streams && analysis_.passes() > 1)) rounds = 1;
     }
     tiling.columns =
         static_cast<int>(std::min(threads * rounds * kRun, runs == 1 ? power_of_two_from(length) : 1 << 30));
@@ -176,6 +225,7 @@ class Chooser {
   }
 
   const Nest& nest_;
+  const NestProblem& problem_;
   NestAnalysis analysis_;
   const Target& target_;
   int64_t last_;
