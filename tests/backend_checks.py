@@ -29,8 +29,7 @@ def _sharing(tensors):
     return [addresses.index(address) for address in addresses]
 
 
-def _steps(values):
-    """The strides that are ever taken."""
+def taken_strides(values):
     return [[step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1] for x in _tensors(values)]
 
 
@@ -55,7 +54,7 @@ def check(fn, make_args, *, exact=False, graphs=1, any_unit_strides=False):
 
     compare = {"equal_nan": True, "check_stride": not any_unit_strides, **({"rtol": 0, "atol": 0} if exact else {})}
     torch.testing.assert_close(report.result, expected, **compare)
-    assert _steps(report.result) == _steps(expected)
+    assert taken_strides(report.result) == taken_strides(expected)
     ours, eager = _tensors(our_args), _tensors(eager_args)
     torch.testing.assert_close(ours, eager, **compare)
     assert _sharing(ours + _tensors(report.result)) == _sharing(eager + _tensors(expected))

@@ -16,13 +16,14 @@ import warnings
 
 import torch
 import torch.nn.functional as F
-from backend_checks import check
+from backend_checks import check, taken_strides
 
 import torch_tile
 
 SIZES = [1, 2, 3, 4, 5, 6, 8, 12, 17, 32]
+SIZES_OF_SEVERAL_TILES = [40, 64, 72, 130, 300, 1100]
 DTYPES = [torch.float32, torch.float32, torch.float32, torch.float64, torch.int64, torch.int32, torch.bfloat16]
-MOST_ELEMENTS = 6000
+MOST_ELEMENTS = 20_000
 LARGEST_VALUE = 200  # bfloat16 holds every whole number up to here
 
 
@@ -34,6 +35,8 @@ class Program:
         self.trains = self.random.random() < 0.25
         self.dynamic = self.random.random() < 0.2
         self.sizes = self.random.sample(SIZES, 3)
+        if seed % 3 == 2:
+            self.sizes[0] = self.random.choice(SIZES_OF_SEVERAL_TILES)
         self.inputs = self.describe_inputs()
         self.lines = []
         self.rerun()
@@ -51,7 +54,8 @@ class Program:
 
     def describe_input(self):
         shape = self.random.choices(self.sizes, k=self.random.choice([1, 2, 2, 3, 3]))
-        shape = shape if math.prod(shape) <= MOST_ELEMENTS else shape[1:]
+        while math.prod(shape) > MOST_ELEMENTS:
+            shape = shape[1:]
         dtype = self.random.choice(DTYPES[:-1] if self.trains else DTYPES)
         order = self.random.sample(range(len(shape)), len(shape)) if self.chance(0.3) else range(len(shape))
         return shape, dtype, list(order), self.random.choice([0, 0, 0, 1, 3])
@@ -312,10 +316,11 @@ def tracing_is_right(program, device):
     torch._dynamo.reset()
     try:
         traced = torch.compile(program.function(), backend="aot_eager", fullgraph=True)(*program.make_args(device))
-        torch.testing.assert_close(traced, program.function()(*program.make_args(device)))
+        expected = program.function()(*program.make_args(device))
+        torch.testing.assert_close(traced, expected)
     except Exception:
         return False
-    return True
+    return taken_strides(traced) == taken_strides(expected)
 
 
 def check_seed(seed, device="cpu", kind=Program):

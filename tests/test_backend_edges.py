@@ -93,6 +93,16 @@ def test_a_view_follows_its_input_to_another_offset(real_device):
         torch.testing.assert_close(computed, base[start + 1 : start + 20].exp())
 
 
+def test_a_view_of_a_changed_input_keeps_its_place_under_dynamic_shapes(real_device):
+    def fn(x):
+        x.unflatten(0, (2, -1))[:, ::2] = 1
+        x.copy_(x.flip(0))
+        return x.chunk(2, 1)[1].t()
+
+    with torch._dynamo.config.patch(assume_static_by_default=False):
+        check(fn, lambda: (random(9, 6, device=real_device)[1:],), exact=True)
+
+
 def test_a_changing_bound_is_never_kept(real_device):
     x = random(30, device=real_device)
     for _ in range(2):  # the second time from the cache

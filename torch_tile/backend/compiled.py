@@ -14,7 +14,7 @@ from tqdm import tqdm
 from torch_tile import _explain
 from torch_tile._executor import Executor, InternalError
 from torch_tile.backend.flex import lower_flex_attention
-from torch_tile.backend.in_place import change_in_place
+from torch_tile.backend.in_place import change_in_place, return_views_of_inputs
 from torch_tile.backend.translate import translate
 
 # The graphs that were traced or loaded since this was last emptied. Dynamo compiles on one thread at a time.
@@ -24,6 +24,8 @@ arrivals: list["CompiledGraph"] = []
 class CompiledGraph(OutputCode):
     def __init__(self, module: GraphModule, example_inputs: Sequence[Any], mode: str, infers: bool = False) -> None:
         lower_flex_attention(module)
+        if infers:
+            return_views_of_inputs(module)
         change_in_place(module, infers)
         self._graph = translate(module, example_inputs, lambda branch: _Branch(branch, mode))
         self._mode = mode

@@ -1,4 +1,4 @@
-"""Spares custom operators and Triton kernels the copies that tracing gives them of the tensors that they change."""
+"""Undoes some of the copies that tracing makes of tensors that change."""
 
 import operator
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mut
 from torch._ops import OpOverload
 from torch._prims_common import clone_preserve_strides
 from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
 
 _CUSTOM = torch.ops.higher_order.auto_functionalized_v2
 _TRITON = torch.ops.higher_order.triton_kernel_wrapper_functional
@@ -46,7 +47,7 @@ def _readers(node: Node) -> Iterator[Node]:
     """Of its memory, once for each argument that has it."""
     for user in node.users:
         arguments: list[Node] = []
-        torch.fx.node.map_arg((user.args, user.kwargs), arguments.append)
+        map_arg((user.args, user.kwargs), arguments.append)
         yield from _readers(user) if _is_view(user) else [user] * arguments.count(node)
 
 
@@ -56,7 +57,27 @@ def _write_back(tensor: Node) -> Node | None:
     )
 
 
+def return_views_of_inputs(module: GraphModule) -> None:
+    """A result that views a changed input is traced as a view of its new values. Under dynamic shapes, AOTAutograd takes
+    the result's place in the input's storage from that."""
+    graph, output = module.graph, module.graph.output_node()
+    write_backs = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    inputs: dict[Any, Any] = {each.args[1]: each.args[0] for each in write_backs}
+
+    def of_input(node: Node) -> Node | None:
+        if node in inputs or not _is_view(node) or (base := of_input(node.all_input_nodes[0])) is None:
+            return inputs.get(node)
+        view = inputs[node] = graph.call_function(node.target, (base, *node.args[1:]), node.kwargs)  # type: ignore[arg-type]
+        args, kwargs = map_arg((view.args, view.kwargs), lambda each: each.meta["val"])
+        view.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
+        return view
+
+    with graph.inserting_before(output):
+        output.args = map_arg(output.args, lambda each: of_input(each) or each)
+
+
 def change_in_place(module: GraphModule, infers: bool) -> None:
+    """Spares custom operators and Triton kernels the copy of what they change, where nothing else needs the original."""
     calls = [node for node in module.graph.nodes if node.target in (_CUSTOM, _TRITON)]
     position = {node: index for index, node in enumerate(module.graph.nodes)} if calls else {}
 
