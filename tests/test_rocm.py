@@ -57,6 +57,14 @@ def test_products_fit(chip, problem):
     assert_fits(_testing.plan_gemm(a, b, meta(n, dtype=dtype), "gelu", chip=chip).program, chip)
 
 
+@every_chip
+@pytest.mark.parametrize(("dtype", "steps"), [(torch.int8, 1), (torch.float8_e4m3fnuz, 32)], ids=str)
+def test_scaled_products_fit(chip, dtype, steps):
+    a = meta(4096, 4096, dtype=dtype)
+    scales = meta(4096, steps, dtype=torch.float32), meta(steps, 4096 if steps == 1 else 32, dtype=torch.float32)
+    assert_fits(_testing.plan_scaled_gemm(a, a.t(), *scales, chip=chip).program, chip)
+
+
 def training(width, dtype=torch.bfloat16, **options):
     q = meta(4, 16, 2048, width, dtype=dtype).requires_grad_()
     ops.attention(q, q, q, **options).sum().backward()

@@ -100,6 +100,7 @@ constexpr auto kRegisterTiles = std::to_array<Tile>({{256, 256, 128},
 std::vector<GemmConfig> register_catalogue(const GemmProblem& problem, const Target& target) {
   constexpr int kWavesPerUnit = 8;
   constexpr int64_t kMostSumBytesPerThread = 512;
+  constexpr int64_t kFewRows = 64;
   const int element = byte_size(problem.a.scalar);
   std::vector<GemmConfig> configs;
   for (Tile tile : kRegisterTiles) {
@@ -110,8 +111,8 @@ std::vector<GemmConfig> register_catalogue(const GemmProblem& problem, const Tar
     const int threads = kWavesPerUnit / blocks * target.wave_size;
     const int64_t sum_bytes = int64_t{tile.m} * tile.n * std::max(element, 4);
     if (sum_bytes / threads > kMostSumBytesPerThread / (has(kSharing) ? 2 : 1)) continue;
-    // An epilogue that reads across columns gets them through shared memory.
-    if (problem.width_unit > 1 && sum_bytes > target.shared_bytes_per_block) continue;
+    // With few rows, an epilogue may read across columns, and gets them through shared memory.
+    if (problem.width_unit > 1 && problem.m <= kFewRows && 2 * sum_bytes > target.shared_bytes_per_block) continue;
     const auto stages_that_fit = [&] { return target.shared_budget(blocks) / (int64_t{tile.m + tile.n} * tile.k); };
     while (stages_that_fit() == 0) tile.k /= 2;
     configs.push_back({.tile_m = tile.m,
@@ -180,7 +181,9 @@ void fit_longest_step(std::vector<GemmConfig>& configs, int64_t longest, const T
   constexpr int kOtherRegisters = 48;
   std::erase_if(configs, [&](const GemmConfig& config) {
     const int sums = config.tile_m * config.tile_n / config.threads;
-    const int needed = (config.sharers != 0 ? 3 : 2) * sums + kOtherRegisters;
+    // Without asynchronous copies, registers hold 128 bytes of each line of the next step, and this step's operands.
+    const int operands = target.async_copy ? 0 : 3 * (config.tile_m + config.tile_n) * 32 / config.threads;
+    const int needed = (config.sharers != 0 ? 3 : 2) * sums + operands + kOtherRegisters;
     return needed > target.register_budget(config.threads, config.blocks_per_unit);
   });
   for (GemmConfig& config : configs) {

@@ -48,8 +48,10 @@ class Inference {
   }
 
   void run() {
-    const bool by_rows = !reductions_.empty() || std::ranges::any_of(products_, [](const auto& product) {
-      return is_fragment(product.first->a.buffer);
+    const bool by_rows = !reductions_.empty() || std::ranges::any_of(products_, [&](const auto& product) {
+      // Chips that load operands plainly have too little shared memory to exchange a large tile of sums.
+      return is_fragment(product.first->a.buffer) ||
+             (target_.loads_operands_plainly() && is_read_across(product.first->c));
     });
     for (auto& [gemm, team] : products_) {
       ProductChoice choice = choose_product(*gemm, layout_of(gemm->c), team, by_rows, target_);
@@ -122,6 +124,16 @@ class Inference {
       }
     }
     return loop;
+  }
+
+  // Whether some loop combines elements from different places in the fragment.
+  bool is_read_across(const Buffer& fragment) const {
+    return std::ranges::any_of(loops_, [&](const Loop& loop) {
+      return std::ranges::any_of(loop.uses, [&](const FragmentUse& use) {
+        return use.fragment == fragment && loop.parallel->extents != fragment->constant_shape() &&
+               std::ranges::count(loop.uses, fragment, &FragmentUse::fragment) > 1;
+      });
+    });
   }
 
   std::optional<Layout> layout_of(const Buffer& fragment) const {

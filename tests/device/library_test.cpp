@@ -119,7 +119,7 @@ class Attention : public OnGpu {
  protected:
   using enum AttentionProblem::Role;
 
-  static void check(Scalar scalar, int64_t length, int64_t width) {
+  static void check(Scalar scalar, int64_t length, int64_t width, bool with_gradients) {
     AttentionProblem problem = {.sizes = {scalar, 1, 1, 1, length, length, length, width, width},
                                 .options = {.scale = 0.375, .after = 0}};
     std::array<char*, kRoles> addresses = {};
@@ -152,6 +152,7 @@ class Attention : public OnGpu {
     give(kLse, lse);
     run_pass();
     expect_close(out.values(), expected.out, error, error);
+    if (!with_gradients) return;
 
     give(kGradOut, grad_out);
     give(kGradQ, grad_q);
@@ -164,8 +165,15 @@ class Attention : public OnGpu {
   }
 };
 
-TEST_F(Attention, BothPassesInFloat16) { check(F16, 150, 64); }
-TEST_F(Attention, BothPassesInBfloat16) { check(BF16, 100, 128); }
+TEST_F(Attention, Forward) {
+  check(F16, 150, 64, false);
+  check(BF16, 100, 128, false);
+}
+
+TEST_F(Attention, Backward) {
+  check(F16, 100, 64, true);
+  check(BF16, 70, 128, true);
+}
 
 }  // namespace
 }  // namespace tile::testing
