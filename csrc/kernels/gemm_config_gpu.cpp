@@ -115,6 +115,10 @@ std::vector<GemmConfig> register_catalogue(const GemmProblem& problem, const Tar
     if (problem.width_unit > 1 && problem.m <= kFewRows && 2 * sum_bytes > target.shared_bytes_per_block) continue;
     const auto stages_that_fit = [&] { return target.shared_budget(blocks) / (int64_t{tile.m + tile.n} * tile.k); };
     while (stages_that_fit() == 0) tile.k /= 2;
+    // Steps twice as long halve the cost of barriers and branches, but leave no registers for masks or more sums.
+    const bool is_plain =
+        element == 2 && problem.k * element % (2 * tile.k) == 0 && problem.longest_step == 0 && problem.width_unit == 1;
+    if (!has(kLean) && stages_that_fit() > 1 && is_plain) tile.k *= 2;
     configs.push_back({.tile_m = tile.m,
                        .tile_n = tile.n,
                        .tile_k = tile.k / element,
