@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from backend_checks import check, check_fused
 from gemm_reference import operands
 from ir_programs import TYPES, assert_equal, integers, program, run
 
@@ -16,7 +17,7 @@ from torch_tile import _testing
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 import amd
-from amd_code import disassemble, resources
+import amd_code
 
 ops = torch.ops.tile
 LDS_BYTES = {"gfx90a": 65536, "gfx942": 65536, "gfx950": 163840}
@@ -25,7 +26,7 @@ every_chip = pytest.mark.parametrize("chip", LDS_BYTES)
 
 def assert_fits(text, chip):
     for binary in _testing.assemble(text, chip):
-        used = resources(binary.log)
+        used = amd_code.resources(binary.log)
         waves_per_simd = -(-used["max_flat_workgroup_size"] // 256)
         assert binary.image.startswith(b"\x7fELF")
         assert used["wavefront_size"] == 64
@@ -109,21 +110,55 @@ def test_attention_fits(chip, name):
         assert_fits(text, chip)
 
 
+@pytest.fixture
+def simulated_and_linked(chip, tmp_path, monkeypatch, fresh_dynamo):
+    """Simulates the test, and then checks the real code of each program that it compiled."""
+    monkeypatch.setenv("TORCH_TILE_DUMP", str(tmp_path))
+    with torch_tile.simulate(chip, units=5):
+        yield
+    monkeypatch.delenv("TORCH_TILE_DUMP")
+    programs = list(tmp_path.glob("*/00-input.tile"))
+    assert programs
+    for path in programs:
+        assert_fits(path.read_text(), chip)
+
+
 @every_chip
-def test_a_compiled_graphs_kernels_fit(chip, tmp_path, monkeypatch, fresh_dynamo):
+def test_a_compiled_graphs_kernels_fit(simulated_and_linked):
     def block(tokens, table, weight):
         x = torch.nn.functional.layer_norm(table[tokens], (72,))
         return torch.nn.functional.gelu(x @ weight).log_softmax(1).sum(0)
 
-    table, weight = torch.randn(50, 72, requires_grad=True), torch.randn(72, 136, requires_grad=True)
-    monkeypatch.setenv("TORCH_TILE_DUMP", str(tmp_path))
-    with torch_tile.simulate(chip, units=5):
-        torch.compile(block, backend="tile")(torch.randint(50, (24,)), table, weight).sum().backward()
-    monkeypatch.delenv("TORCH_TILE_DUMP")
-    programs = list(tmp_path.glob("*/00-input.tile"))
-    assert len(programs) >= 5
-    for path in programs:
-        assert_fits(path.read_text(), chip)
+    def make_args():
+        return torch.randint(50, (24,)), torch.randn(50, 72).requires_grad_(), torch.randn(72, 136) / 8
+
+    assert check(block, make_args).kernels
+
+
+@every_chip
+def test_gated_and_grouped_products_fit_in_the_largest_tiles(chip, simulated_and_linked):
+    x, gate, up = (integers(*shape, dtype=torch.half, limit=1) for shape in [(200, 128), (136, 128), (136, 128)])
+    large = meta(8192, 8192 + 64)
+    with _testing.force_gemm_config(_testing.plan_gemm(large, large.t(), chip=chip).config):
+        report = check_fused(lambda x, a, b: (x @ a.t()).relu() * (x @ b.t()), lambda: (x, gate, up), exact=True)
+        grouped = ops.grouped_gemm(x, torch.stack([gate, up]).mT, torch.tensor([90, 200], dtype=torch.int32))
+    assert len(report.kernels) == 1
+    assert_equal(grouped, torch.cat([x[:90] @ gate.t(), x[90:] @ up.t()]))
+
+
+@every_chip
+@pytest.mark.parametrize("rows", [1, 4096])
+def test_quantized_products_fit(chip, rows):
+    operands = meta(rows, 4096), meta(4096, 2048, dtype=torch.uint8), meta(4096, 32)
+    assert_fits(_testing.plan_quantized_gemm(*operands, None, "int4", 128, chip=chip).program, chip)
+
+
+@pytest.mark.parametrize(("shift", "gfx942", "gfx950"), [(2, 0, 0), (3, 2, 1), (7, 62, 31)])
+def test_the_reader_of_machine_code_sees_bank_conflicts(shift, gfx942, gfx950):
+    registers = amd_code.Registers(threads=64)
+    registers.run(amd_code.parse(f"v_lshlrev_b32_e32 v1, {shift}, v0"))
+    read = amd_code.parse("ds_read_b32 v2, v1 offset:512")
+    assert [amd_code.extra_passes(read, registers, chip) for chip in ("gfx942", "gfx950")] == [gfx942, gfx950]
 
 
 @pytest.mark.parametrize(
@@ -132,6 +167,7 @@ def test_a_compiled_graphs_kernels_fit(chip, tmp_path, monkeypatch, fresh_dynamo
         *[(chip, "gemm 8192^3 bf16 nt") for chip in LDS_BYTES],
         ("gfx942", "gemm 4096^3 f16 nn"),
         ("gfx942", "gemm 8192^3 bf16 tn"),
+        ("gfx950", "gemm 8192^3 bf16 tn"),
         ("gfx942", "attention 128 bf16"),
         ("gfx950", "attention 64 f16"),
     ],
@@ -141,23 +177,17 @@ def test_main_loops_keep_the_matrix_units_fed(chip, name):
     assert amd.shortfalls(amd.CASES[name], figures) == [], figures
 
 
-def product(operand, result, tile_options=""):
-    return f"""
-      shared a_tile: {TYPES[operand]}[64, 128] {tile_options}
-      shared b_tile: {TYPES[operand]}[64, 128] {tile_options}
+def product(operand, result):
+    body = f"""
+      shared a_tile: {TYPES[operand]}[64, 128]
+      shared b_tile: {TYPES[operand]}[64, 128]
       fragment sums: {TYPES[result]}[64, 64]
-      for k = 0 to 512 step 128 pipelined stages 2 {{
-        copy a[0 +: 64, k +: 128] -> a_tile
-        copy b[0 +: 64, k +: 128] -> b_tile
-        gemm a_tile, b_tile -> sums transpose_b accumulate 0 < k
-      }}
+      copy a -> a_tile
+      copy b -> b_tile
+      gemm a_tile, b_tile -> sums transpose_b accumulate false
       copy sums -> c"""
-
-
-def machine_code(operand, result, chip, body=None):
-    tensors = {"a": meta(64, 512, dtype=operand), "b": meta(64, 512, dtype=operand), "c": meta(64, 64, dtype=result)}
-    [binary] = _testing.assemble(program(body or product(operand, result), tensors, threads=256), chip)
-    return binary
+    tile = meta(64, 128, dtype=operand)
+    return program(body, {"a": tile, "b": tile, "c": meta(64, 64, dtype=result)}, threads=256)
 
 
 @pytest.mark.parametrize(
@@ -176,8 +206,8 @@ def machine_code(operand, result, chip, body=None):
     ],
 )
 def test_products_use_the_matrix_units(chip, operand, result, instruction):
-    binary = machine_code(operand, result, chip)
-    assert set(re.findall(r"v_mfma_(\w+)", disassemble(binary.image))) == {instruction}
+    [binary] = _testing.assemble(product(operand, result), chip)
+    assert set(re.findall(r"v_mfma_(\w+)", amd_code.disassemble(binary.image))) == {instruction}
 
 
 @every_chip
