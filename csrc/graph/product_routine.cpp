@@ -97,7 +97,14 @@ class ProductRoutine final : public Routine {
         });
       };
     }
-    if (work_.prologue) {
+    if (work_.prologue && target.is_sequential()) {
+      // The host gains nothing by saving a launch, and has many more blocks that would repeat the work.
+      const Nest& nest = work_.prologue->nest;
+      const NestProblem problem = reader.next_nest(*work_.prologue, values);
+      Program own = build_nest(work_.name + "_rows", nest, choose_nest_for_block(nest, problem, 1, target), target);
+      append_arguments(added, own);
+      added.kernels = std::move(own.kernels);
+    } else if (work_.prologue) {
       const Nest& nest = work_.prologue->nest;
       const NestProblem problem = reader.next_nest(*work_.prologue, values);
       int64_t points = 1;
@@ -113,6 +120,7 @@ class ProductRoutine final : public Routine {
     // A plain product shares its binary with the operator's.
     if (!added.tensors.empty()) gemm.program.kernels.back().name = work_.name;
     append_arguments(gemm.program, added);
+    gemm.program.kernels.insert_range(gemm.program.kernels.begin(), added.kernels);
     std::ranges::copy(values, std::back_inserter(gemm.scalars));
     return with_tensors_in_order(situation.device->compile(gemm.program).bind(gemm.scalars),
                                  gemm.program.tensors.size());

@@ -190,6 +190,10 @@ class GemmWriter {
     const Expr matrix =
         fusion_.pick_b ? k_.let("matrix", fusion_.pick_b(origin[0]), Bounds{0, Arguments::kLargestSize}) : origin[0];
     const Shape extents = sides_(tile_depth_, columns_);
+    // The host reads a weight where it lies only if no other part has its tile.
+    if (target_.is_sequential() && &part != &parts_.front()) {
+      for (Share& share : shares_) share.b_tile = make_buffer(*share.b_tile);
+    }
     const auto load_b = [&](const Expr& depth) {
       for (const auto& [factor, share] : std::views::zip(part.factors, shares_)) {
         k_.copy(box(factor.b, matrix, sides_(depth, origin[2]), extents),
