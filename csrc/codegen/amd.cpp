@@ -135,7 +135,7 @@ class AmdEmitter final : public Emitter {
 
   // One set of instructions serves whichever kind of 8-bit floats the chip multiplies.
   const char* float8_name(Scalar scalar) const {
-    if (std::ranges::count(target_.matrix_instructions, scalar, &MatrixInstruction::operand) == 0) return nullptr;
+    if (!std::ranges::contains(target_.matrix_instructions, scalar, &MatrixInstruction::operand)) return nullptr;
     return scalar == Scalar::E4M3 || scalar == Scalar::E4M3FNUZ ? "fp8" : "bf8";
   }
 

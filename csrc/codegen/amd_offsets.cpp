@@ -25,7 +25,7 @@ void OffsetSplitter::expand(const Expr& sum, const Expr& factor, Terms& terms) c
 
 bool OffsetSplitter::is_fixed_at_launch(const Expr& expr) const {
   return !contains(expr, [&](const Expr& node) {
-    if (node->op == Op::Variable) return std::ranges::count(kernel_.scalars, node.get(), &Expr::get) == 0;
+    if (node->op == Op::Variable) return !std::ranges::contains(kernel_.scalars, node.get(), &Expr::get);
     return node->op == Op::Load || (node->args.empty() && node->op != Op::Constant);
   });
 }

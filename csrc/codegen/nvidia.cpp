@@ -73,7 +73,7 @@ std::string_view matrix_type(Scalar scalar, bool is_operand) {
   return scalar == Scalar::I8 ? "s8" : scalar == Scalar::I32 ? "s32" : name_of(scalar);
 }
 
-void append(Values& values, const Values& more) { values.insert(values.end(), more.begin(), more.end()); }
+void append(Values& values, const Values& more) { values.append_range(more); }
 
 class NvidiaEmitter final : public Emitter {
  public:

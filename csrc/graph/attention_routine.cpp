@@ -94,7 +94,7 @@ class AttentionRoutine final : public Routine {
       }
     });
     append_arguments(built.program, added);
-    std::ranges::copy(values, std::back_inserter(built.scalars));
+    built.scalars.append_range(values);
     BoundRoutine bound = {situation.device->compile(built.program).bind(built.scalars)};
     for (const auto& [role, offset] : built.tensors) bound.tensors.push_back({place_of(role), offset});
     for (size_t i = 0; i < added.tensors.size(); ++i) bound.tensors.push_back({operands_.size() + i});

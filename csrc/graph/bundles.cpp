@@ -30,7 +30,7 @@ bool meet(const Storages& a, const Storages& b) {
   return std::ranges::any_of(a, [&](int storage) { return b.contains(storage); });
 }
 
-bool has_member(const Group& group, ValueId id) { return std::ranges::count(group.members, id) != 0; }
+bool has_member(const Group& group, ValueId id) { return std::ranges::contains(group.members, id); }
 
 bool is_update(const Definition& definition) {
   return definition.kind == Kind::Scatter || definition.kind == Kind::Overwrite;
@@ -162,8 +162,8 @@ class Bundler {
     std::erase_if(both.stored, [&](ValueId id) {
       return draft.reads.contains(id.index) && home(id) == id.index && readers_[id.index] == 1;
     });
-    std::ranges::copy(tail.members, std::back_inserter(both.members));
-    std::ranges::copy(tail.stored, std::back_inserter(both.stored));
+    both.members.append_range(tail.members);
+    both.stored.append_range(tail.stored);
     const std::optional<int> reach = trace_group(lowered_, roots_, homes_, both).reach();
     if (!reach || !both.spans[2].extent.over(*reach) || (*reach > 1 && products > 1)) return false;
 
@@ -285,7 +285,7 @@ bool can_pair(const Lowered& lowered, ValueId first, ValueId second) {
 Tracer trace_group(const Lowered& lowered, const Roots& roots, const ValueIds& homes, const Group& group) {
   const auto home = [&lowered, &homes](ValueId id) { return homes[lowered.storage(id).index]; };
   Tracer t(lowered, group.spans, [=, &lowered, &roots, members = group.members](ValueId id) {
-    const bool is_here = std::ranges::count(members, id) != 0 || (lowered[id].kind == Kind::Map && !roots[id.index]);
+    const bool is_here = std::ranges::contains(members, id) || (lowered[id].kind == Kind::Map && !roots[id.index]);
     return is_here ? std::nullopt : std::optional(home(id));
   });
   for (const ValueId product : products_in(lowered, group)) t.give(product, t.all_points(), true);

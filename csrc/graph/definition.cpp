@@ -10,7 +10,7 @@ std::optional<std::vector<int>> Strided::dense_order() const {
   const auto wanted = std::ranges::count_if(sizes, [](const Size& size) { return size != 1; });
   while (std::ssize(order) < wanted) {
     int dim = rank() - 1;
-    while (dim >= 0 && (sizes[dim] == 1 || strides[dim] != stride || std::ranges::count(order, dim) != 0)) --dim;
+    while (dim >= 0 && (sizes[dim] == 1 || strides[dim] != stride || std::ranges::contains(order, dim))) --dim;
     if (dim < 0) return std::nullopt;
     order.insert(order.begin(), dim);
     stride = stride * sizes[dim];

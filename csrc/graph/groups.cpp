@@ -204,7 +204,7 @@ class Grouper {
     for (const ValueId reader : group.members) {
       const Size points = points_of(reader);
       for (const Tracer::Read& read : root(reader).reads) {
-        if (std::ranges::count(group.members, read.storage) == 0) continue;
+        if (!std::ranges::contains(group.members, read.storage)) continue;
         const Size count = lowered_.layout(read.storage).count();
         if (count == points ? !is_identity(read, points) : points != all || read.pattern != merged(broadcast))
           return false;
@@ -222,7 +222,7 @@ class Grouper {
       cost += root(id).cost;
       if (root(id).has_checks) return false;
       for (const Tracer::Read& read : root(id).reads) {
-        if (std::ranges::count(group.members, read.storage) != 0 || read.needs_memory) continue;
+        if (std::ranges::contains(group.members, read.storage) || read.needs_memory) continue;
         if (!read.is_linear) return false;
         if (lowered_.estimate(lowered_.layout(read.storage).count()) < points) continue;
         if (!is_identity(read, points_of(id))) return false;
@@ -243,13 +243,12 @@ class Grouper {
     if (!position) return;
 
     Group both = {.members = first.group.members, .spans = *spans};
-    both.members.insert(both.members.end(), second.group.members.begin(), second.group.members.end());
+    both.members.append_range(second.group.members);
     std::ranges::sort(both.members, {}, [&](ValueId id) { return draft_of_[id.index]; });
     size_t accesses = 0;
     for (const ValueId id : both.members) {
-      accesses += std::ranges::count_if(root(id).reads, [&](const Tracer::Read& read) {
-        return std::ranges::count(both.members, read.storage) == 0;
-      });
+      accesses += std::ranges::count_if(
+          root(id).reads, [&](const Tracer::Read& read) { return !std::ranges::contains(both.members, read.storage); });
     }
     if (both.members.size() > kMostMembers || accesses > kMostAccesses || !reads_only_own_points(both)) return;
     if (has(both, Kind::Product) && !is_good_epilogue(both, newest)) return;

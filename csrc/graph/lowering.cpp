@@ -123,9 +123,9 @@ void Lowering::lower_node() {
 bool Lowering::is_only_inserted(ValueId id) const {
   const auto is_blind = [&](const Node& later) {
     const bool inserts = later.op == "aten.slice_scatter.default" || later.op == "aten.select_scatter.default";
-    return inserts || is_pointwise(later) || std::ranges::count(values_in(later.arguments), id) == 0;
+    return inserts || is_pointwise(later) || !std::ranges::contains(values_in(later.arguments), id);
   };
-  return std::ranges::count(returned_, id) == 0 &&
+  return !std::ranges::contains(returned_, id) &&
          std::all_of(graph().nodes.begin() + node_, graph().nodes.end(), is_blind);
 }
 
@@ -435,7 +435,7 @@ void Lowering::overwrite(ValueId target, ValueId source) {
   const Strided layout = dense(place.scalar, place.sizes, target);
   const ValueId origin = (*this)[source].storage;
   ValueId values = origin;
-  const bool is_returned = std::ranges::count(returned_, origin, [&](ValueId id) { return lowered_.storage(id); }) != 0;
+  const bool is_returned = std::ranges::contains(returned_, origin, [&](ValueId id) { return lowered_.storage(id); });
   const bool may_move = lowered_[origin].kind == Kind::Scatter || (lowered_[origin].kind == Kind::Map && !is_returned);
   if (!may_move || !(*this)[source].lies_like(layout) || !(*this)[origin].lies_like(layout)) {
     values = copy(expand(source, place.sizes), layout);

@@ -13,7 +13,7 @@ using Kind = Definition::Kind;
 constexpr size_t kMostNamesInKernel = 6;
 
 void add_once(ValueIds& ids, ValueId id) {
-  if (std::ranges::count(ids, id) == 0) ids.push_back(id);
+  if (!std::ranges::contains(ids, id)) ids.push_back(id);
 }
 
 class Planner {
@@ -56,8 +56,8 @@ class Planner {
     if (!products.empty()) names.emplace_back("gemm");
     for (const int index : nodes) {
       const std::string name = short_name(node(index));
-      const bool multiplies = std::ranges::count(products, index, [&](ValueId id) { return lowered_[id].node; }) != 0;
-      if (std::ranges::count(names, name) == 0 && !multiplies && names.size() < kMostNamesInKernel)
+      const bool multiplies = std::ranges::contains(products, index, [&](ValueId id) { return lowered_[id].node; });
+      if (!std::ranges::contains(names, name) && !multiplies && names.size() < kMostNamesInKernel)
         names.push_back(name);
     }
     std::string joined;
@@ -94,7 +94,7 @@ class Planner {
         part.reach = t.reach().value();
         part.epilogue = t.finish();
       }
-      std::ranges::copy(part.products, std::back_inserter(products));
+      products.append_range(part.products);
       parts.push_back(std::move(part));
     }
     if (parts.empty()) return nest_call(name_of(nodes, {}), std::move(nests));
@@ -114,7 +114,7 @@ class Planner {
     call.routine = routines_.try_emplace(std::exchange(call.signature, {}), call.routine).first->second;
     for (Address& address : call.addresses) {
       address.storage = home(address.storage);
-      if (std::ranges::count(step.results, address.storage) == 0) add_once(step.operands, address.storage);
+      if (!std::ranges::contains(step.results, address.storage)) add_once(step.operands, address.storage);
     }
     for (const ValueId id : call.numbers) add_once(step.operands, home(id));
     for (const int index : nodes) step.ops.push_back(node(index).op);

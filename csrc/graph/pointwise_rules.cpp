@@ -510,7 +510,7 @@ bool cannot_overflow(const Node& node, Scalar common) {
   if (common != Scalar::I64 && is_integer(common)) return false;
   const std::string name = short_name(node);
   if ((name == "add" || name == "sub") && node.arguments[2].literal() != 1) return false;
-  return std::ranges::count(kSafe, name) != 0 && std::ranges::all_of(node.arguments, [](const Argument& argument) {
+  return std::ranges::contains(kSafe, name) && std::ranges::all_of(node.arguments, [](const Argument& argument) {
            return std::abs(argument.literal().value_or(0)) < kSmall;
          });
 }

@@ -28,7 +28,7 @@ Root trace(const Lowered& lowered, ValueId id, const std::function<bool(ValueId)
   }
   if (definition.kind == Kind::Attention) {
     for (const auto& [role, operand] : definition.attention.operands) {
-      if (std::ranges::count(definition.attention.results, operand) == 0) read_whole(operand);
+      if (!std::ranges::contains(definition.attention.results, operand)) read_whole(operand);
     }
     for (const std::shared_ptr<const TracedNest>& hook : definition.attention.hooks) {
       if (hook == nullptr) continue;
@@ -168,7 +168,7 @@ Spans spans_of(const Lowered& lowered, ValueId id) {
   const std::vector<int> order = source.dense_order().value();
   Spans spans;
   for (const int dim : order) {
-    const bool reduced = std::ranges::count(definition.dims, dim) != 0;
+    const bool reduced = std::ranges::contains(definition.dims, dim);
     if (spans.empty() || spans.back().reduced != reduced) spans.push_back({1, reduced});
     spans.back().extent = spans.back().extent * source.sizes[dim];
   }

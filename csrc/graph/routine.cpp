@@ -48,7 +48,7 @@ class NestRoutine final : public Routine {
       const std::optional<NestChoice> choice =
           choose_nest(traced.nest, reader.next_nest(traced, parameters), device.target());
       variants.push_back(choice ? std::optional(choice->variant) : std::nullopt);
-      if (choice) std::ranges::copy(choice->scalars, std::back_inserter(scalars));
+      if (choice) scalars.append_range(choice->scalars);
       for (size_t i = 0; choice && i < traced.addresses.size(); ++i) bound.tensors.push_back({address + i});
       address += traced.addresses.size();
     }
@@ -94,7 +94,7 @@ void KernelCall::add(const Strided& tensor) {
 }
 
 void KernelCall::add(const TracedNest& traced) {
-  std::ranges::copy(traced.addresses, std::back_inserter(addresses));
+  addresses.append_range(traced.addresses);
   std::ranges::copy(values_in(traced.parameters), std::back_inserter(numbers));
   signature += "\nnest " + traced.signature;
 }
@@ -120,7 +120,7 @@ NestProblem SituationReader::next_nest(const TracedNest& traced, Shape& scalars)
     const auto* size = parameter.as<Expr>();
     problem.parameters.push_back(size != nullptr ? evaluate(*size) : situation_.numbers[numbers_++]);
   }
-  std::ranges::copy(problem.parameters, std::back_inserter(scalars));
+  scalars.append_range(problem.parameters);
   return problem;
 }
 

@@ -95,7 +95,7 @@ Expr Tracer::number(const Argument& argument) {
     const Node& origin = graph().nodes[lowered_[*id].node];
     if (origin.op == "aten.lift_fresh_copy.default") return number(origin.arguments[0]);
   }
-  if (const auto* id = argument.as<ValueId>(); id != nullptr && std::ranges::count(numbers_, *id) == 0) {
+  if (const auto* id = argument.as<ValueId>(); id != nullptr && !std::ranges::contains(numbers_, *id)) {
     numbers_.push_back(*id);
   }
   const Expr bits = parameter(argument, true);

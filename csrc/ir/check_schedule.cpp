@@ -14,7 +14,7 @@ void check_untouched(const Stmt& stmt, const RunningProducts& running) {
   const auto* gemm = stmt.as<Gemm>();
   for (const Access& access : own_accesses(stmt)) {
     const bool accumulates = gemm != nullptr && gemm->c == access.buffer && !is_constant(gemm->accumulate, 0);
-    if (std::ranges::count(running, access.buffer) != 0 && !accumulates) {
+    if (std::ranges::contains(running, access.buffer) && !accumulates) {
       fail_at(stmt.where, "{0} is used while an asynchronous gemm may still be writing it. Wait for {0} first",
               access.buffer->name);
     }

@@ -217,7 +217,7 @@ Expr splat(const Expr& value, int lanes) {
 
 Expr load(const Buffer& buffer, const Exprs& indices, const Expr& mask, int lanes) {
   Exprs args = {mask};
-  args.insert(args.end(), indices.begin(), indices.end());
+  args.append_range(indices);
   return simplify({.op = Op::Load, .type = {buffer->scalar, lanes}, .args = std::move(args), .buffer = buffer});
 }
 

@@ -58,7 +58,7 @@ Lexer::Lexer(std::string_view text, std::string_view file) : file_(file) {
       token.text = rest.substr(0, close + 1);
     } else if (std::ranges::find(kPairs, rest.substr(0, 2)) != kPairs.end()) {
       token.text = rest.substr(0, 2);
-    } else if (kSymbols.find(c) == std::string_view::npos) {
+    } else if (!kSymbols.contains(c)) {
       error(token, format("unexpected character {:#04x}", static_cast<unsigned char>(c)));
     }
     if (c == '(' || c == '[') ++open_brackets;

@@ -190,7 +190,7 @@ class Parser {
   // Declarations.
 
   Token new_name() {
-    if (std::ranges::count(syntax::kReservedWords, in_.peek().text) != 0) in_.expected("a name");
+    if (std::ranges::contains(syntax::kReservedWords, in_.peek().text)) in_.expected("a name");
     return in_.expect(TokenKind::Word, "a name");
   }
 

@@ -77,7 +77,7 @@ void walk_teams(const Stmt& stmt, Warps team, TeamVisitor visitor) {
 
 bool is_any(const Stmt& stmt, std::initializer_list<Opcode> opcodes) {
   const auto* instruction = stmt.as<Instruction>();
-  return instruction != nullptr && std::ranges::count(opcodes, instruction->opcode) != 0;
+  return instruction != nullptr && std::ranges::contains(opcodes, instruction->opcode);
 }
 
 bool holds_any(const Stmt& stmt, std::initializer_list<Opcode> opcodes) {

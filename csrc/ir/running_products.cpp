@@ -11,7 +11,7 @@ using Visitor = FunctionRef<void(const Stmt&, const RunningProducts&)>;
 
 void merge(RunningProducts& running, const RunningProducts& other_path) {
   for (const Buffer& accumulator : other_path) {
-    if (std::ranges::count(running, accumulator) == 0) running.push_back(accumulator);
+    if (!std::ranges::contains(running, accumulator)) running.push_back(accumulator);
   }
 }
 

@@ -11,7 +11,7 @@ bool is_barrier(const Stmt& stmt) {
   constexpr std::array kBarriers = {Opcode::Barrier, Opcode::BarrierArrive, Opcode::ClusterBarrier,
                                     Opcode::GridBarrier};
   const auto* instruction = stmt.as<Instruction>();
-  return instruction != nullptr && std::ranges::count(kBarriers, instruction->opcode) != 0;
+  return instruction != nullptr && std::ranges::contains(kBarriers, instruction->opcode);
 }
 
 bool is_used(const Expr& variable, const Block& block) {

@@ -110,7 +110,7 @@ class Verifier {
     if (buffer->scope != Scope::Global) return check_on_chip(*buffer);
     if (buffer->is_absolute()) return check_global(buffer);
     check_declared(buffer);
-    if (stage_ == Stage::Thread && std::ranges::count(kernel_->pointers, buffer) == 0) {
+    if (stage_ == Stage::Thread && !std::ranges::contains(kernel_->pointers, buffer)) {
       fail_at(where_, "{} is not among the kernel's pointers", buffer->name);
     }
   }

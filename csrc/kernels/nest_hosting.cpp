@@ -29,9 +29,9 @@ void choose_kernel(Builder& k, std::span<Kernel> kernels, const Expr& block) {
 }  // namespace
 
 void append_arguments(Program& program, const Program& other) {
-  std::ranges::copy(other.scalars, std::back_inserter(program.scalars));
-  std::ranges::copy(other.tensors, std::back_inserter(program.tensors));
-  std::ranges::copy(other.workspaces, std::back_inserter(program.workspaces));
+  program.scalars.append_range(other.scalars);
+  program.tensors.append_range(other.tensors);
+  program.workspaces.append_range(other.workspaces);
 }
 
 Kernel side_by_side(std::string name, std::vector<Kernel> kernels) {
@@ -66,7 +66,7 @@ Exprs HostedNest::run(Builder& k, const Exprs& at, Given given) const {
     if (!axes.empty()) inside = inside && index < body_.count(axes);
   }
   NestBody::Point point(body_, k, position, inside && has_dimensions);
-  const bool has_stores = std::ranges::count(nest.terms, Kind::Store, &Nest::Term::kind) != 0;
+  const bool has_stores = std::ranges::contains(nest.terms, Kind::Store, &Nest::Term::kind);
   Exprs results;
   const auto run_terms = [&] {
     for (int index = 0; index < std::ssize(nest.terms); ++index) {

@@ -32,7 +32,7 @@ void check_operand(const char* name, const Tensor& tensor, const Tensor& q, c10:
   const bool fits = tensor.dim() == std::ssize(sizes) &&
                     (may_broadcast ? broadcasts_to(tensor.sym_sizes(), sizes)
                                    : std::ranges::equal(tensor.sym_sizes(), sizes, expect_equal));
-  TORCH_CHECK(fits && tensor.device() == q.device() && std::ranges::count(dtypes, tensor.scalar_type()) > 0,
+  TORCH_CHECK(fits && tensor.device() == q.device() && std::ranges::contains(dtypes, tensor.scalar_type()),
               "tile::attention: ", name, " is ", dtype_name(tensor.scalar_type()), " ", tensor.sym_sizes(), " on ",
               tensor.device(), ", but should be ", dtype_name(*dtypes.begin()), " ", sizes, " on ", q.device(), ".");
 }

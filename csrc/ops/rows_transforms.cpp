@@ -28,7 +28,7 @@ struct Derivative {
 
 Stack joined(Values first, Values second) {
   Stack stack = first.vec();
-  stack.insert(stack.end(), second.begin(), second.end());
+  stack.append_range(second);
   return stack;
 }
 

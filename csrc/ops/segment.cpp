@@ -84,7 +84,7 @@ Executor::Segment::Segment(const Executor& executor, std::span<const graph::Step
     for (const graph::Address& address : call_of(step).addresses) {
       if (own.contains(address.storage.index)) continue;
       Slot& slot = add_slot(address.storage, Role::Operand);
-      slot.is_written |= std::ranges::count(step.written, slot.id) != 0;
+      slot.is_written |= std::ranges::contains(step.written, slot.id);
       slot.needs_alignment |= call_of(step).needs_alignment;
     }
     numbers_.insert(numbers_.end(), call_of(step).numbers.begin(), call_of(step).numbers.end());
@@ -248,7 +248,7 @@ void Executor::Segment::launch(const Bound& bound, size_t step, const Addresses&
     const bool is_gather = std::ranges::any_of(steps_[step].ops, [](const std::string& op) {
       return op.starts_with("aten.gather") || op.starts_with("aten.scatter");
     });
-    TORCH_CHECK_INDEX(is_gather || message.find(" is out of bounds") == std::string_view::npos, message);
+    TORCH_CHECK_INDEX(is_gather || !message.contains(" is out of bounds"), message);
     throw;
   }
 }

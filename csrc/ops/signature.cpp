@@ -167,7 +167,7 @@ void Signature::check(size_t parameter, const at::TensorBase& tensor, const Valu
          concrete(given), tuple_text(made.sizes), concrete(needed));
   }
   check_rank(parameter, tensor);
-  if (std::ranges::count(declared.dtypes, tensor.scalar_type()) == 0) {
+  if (!std::ranges::contains(declared.dtypes, tensor.scalar_type())) {
     std::string accepted;
     for (const c10::ScalarType dtype : declared.dtypes)
       accepted += (accepted.empty() ? "" : " or ") + dtype_text(dtype);

@@ -203,7 +203,7 @@ void UserKernel::check_given(size_t parameter, const at::TensorBase* tensor, c10
   const std::string& kernel = signature_.name();
   const std::string& name = signature_.parameters()[parameter].name;
   if (tensor == nullptr) {
-    const bool allocated = std::ranges::count(outputs_, parameter) != 0;
+    const bool allocated = std::ranges::contains(outputs_, parameter);
     if (!allocated && use_of(parameter).touched) fail("{}: {} is None, but the kernel uses it", kernel, name);
     return;
   }

@@ -52,7 +52,7 @@ void align(Parallel& loop, Location where) {
   if (loop.layout || !access) return;
   const std::optional<BoxAccess> box = box_access(loop, access->indices);
   if (!box || !box->spans(loop) || box->dims.size() != loop.variables.size() ||
-      std::ranges::count(box->dims, Digit::kReplica) != 0 || !is_run_time(box->origin)) {
+      std::ranges::contains(box->dims, Digit::kReplica) || !is_run_time(box->origin)) {
     return;
   }
   const Shape extents = working_extents(loop);

@@ -25,14 +25,14 @@ void add_implied_waits(Block& body, const Target& target) {
   std::unordered_map<const Stmt*, std::vector<Buffer>> implied;
   follow_products(body, [&](const Stmt& stmt, const RunningProducts& running) {
     const auto add = [&](const Buffer& accumulator) {
-      if (std::ranges::count(implied[&stmt], accumulator) == 0) implied[&stmt].push_back(accumulator);
+      if (!std::ranges::contains(implied[&stmt], accumulator)) implied[&stmt].push_back(accumulator);
     };
     if (const auto* wait = stmt.as<GemmWait>()) {
       const auto named = std::ranges::find(running, wait->accumulator);
       if (named != running.end()) std::for_each(running.begin(), named, add);
     } else if (const auto* gemm = stmt.as<Gemm>(); gemm != nullptr && !is_warpgroup_product(*gemm, target)) {
       // Only the unit that is still writing an accumulator can go on adding to it.
-      if (std::ranges::count(running, gemm->c) != 0) add(gemm->c);
+      if (std::ranges::contains(running, gemm->c)) add(gemm->c);
     }
   });
   rewrite(body, [&](Stmt& stmt, Block& out) {

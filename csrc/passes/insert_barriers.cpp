@@ -230,7 +230,7 @@ class Synchronizer {
     const bool by_async_proxy =
         bulk_copy(stmt, Scope::Global) != nullptr || (gemm != nullptr && is_warpgroup_product(*gemm, target_));
     const auto is_read = [&](const Touch& write) {
-      return std::ranges::count(touched, write.buffer, &Touch::buffer) != 0;
+      return std::ranges::contains(touched, write.buffer, &Touch::buffer);
     };
     if (by_async_proxy && std::ranges::any_of(state.unfenced, is_read)) {
       b.instruction(Opcode::AsyncProxyFence);
@@ -255,7 +255,7 @@ class Synchronizer {
     }
     // A barrier passed while a product was running says nothing about its reads.
     if (const auto* wait = stmt.as<GemmWait>()) {
-      state.pending.insert(state.pending.end(), state.product_operands.begin(), state.product_operands.end());
+      state.pending.append_range(state.product_operands);
       if (wait->pending == 0) state.product_operands.clear();
     }
   }
@@ -271,7 +271,7 @@ class Synchronizer {
       }
       if (instruction->opcode == Opcode::AsyncProxyFence) {
         // Other threads see the fenced writes only after one more barrier.
-        state.pending.insert(state.pending.end(), state.unfenced.begin(), state.unfenced.end());
+        state.pending.append_range(state.unfenced);
         state.unfenced.clear();
       }
     }

@@ -57,7 +57,7 @@ std::unordered_map<Buffer, int> k_dims(Kernel& kernel, const Target& target) {
   std::vector<Buffer> disputed;
   for_each_operand(kernel.body, [&](Buffer& buffer, int dim) {
     const bool disagrees = buffer->scope == Scope::Shared && dims.emplace(buffer, dim).first->second != dim;
-    if (disagrees && std::ranges::count(disputed, buffer) == 0) disputed.push_back(buffer);
+    if (disagrees && !std::ranges::contains(disputed, buffer)) disputed.push_back(buffer);
   });
   // Later passes need some too.
   const int64_t reserve = target.shared_budget(kernel.blocks_per_unit) / 4;

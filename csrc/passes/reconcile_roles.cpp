@@ -34,7 +34,7 @@ void fence_before_signals(Block& body) {
     constexpr std::array kSignals = {Opcode::Barrier, Opcode::BarrierArrive, Opcode::ClusterBarrier,
                                      Opcode::MbarrierArrive, Opcode::MbarrierArrivePeer};
     const auto* instruction = stmt.as<Instruction>();
-    if (instruction != nullptr && std::ranges::count(kSignals, instruction->opcode) != 0) {
+    if (instruction != nullptr && std::ranges::contains(kSignals, instruction->opcode)) {
       out.push_back({Instruction{Opcode::AsyncProxyFence}, stmt.where});
     }
     out.push_back(std::move(stmt));

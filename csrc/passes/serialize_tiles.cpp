@@ -56,7 +56,7 @@ void refuse_gpu_features(const Kernel& kernel, const Target& target) {
 // loops must keep in step.
 bool runs_in_lanes(const Parallel& points) {
   const Dependence varies(points.body, [&](const Expr& node) {
-    return node->op == Op::Load || std::ranges::count(points.variables, node.get(), &Expr::get) != 0;
+    return node->op == Op::Load || std::ranges::contains(points.variables, node.get(), &Expr::get);
   });
   bool possible = true;
   walk(points.body, [&](const Stmt& stmt) {

@@ -64,7 +64,7 @@ class Survey {
 
   void note(const Access& access, const Stmt& stmt, const Block& block, bool first_role) {
     if (access.buffer->scope != Scope::Shared) return;
-    if (std::ranges::count(usages, access.buffer, &Usage::buffer) == 0) {
+    if (!std::ranges::contains(usages, access.buffer, &Usage::buffer)) {
       usages.push_back({access.buffer, {clock - 1, clock - 1}, &stmt, &block});
     }
     Usage& usage = usage_of(access.buffer);

@@ -55,7 +55,7 @@ struct Channel {
     for (const Buffer& buffer : ring.buffers) staged[buffer] = with_stages(buffer, ring.stages);
     const Shape shape = {2, ring.stages};
     barriers = with_layout(shared_buffer("barriers", Scalar::U64, shape), Layout::row_major(shape));
-    if (std::ranges::count(ring.multicast, true) != 0) receivers = cluster;
+    if (std::ranges::contains(ring.multicast, true)) receivers = cluster;
   }
 
   Expr full(const Expr& stage) const { return address_of(barriers, {0, stage}); }
@@ -68,7 +68,7 @@ struct Visit {
   const Turn* turn;
   Expr stage;
 
-  bool fills_at(size_t position) const { return std::ranges::count(turn->copies, position) != 0; }
+  bool fills_at(size_t position) const { return std::ranges::contains(turn->copies, position); }
 };
 
 class Specializer {
@@ -265,9 +265,9 @@ class Specializer {
       const auto fills = [&](const Access& access) { return access.writes && access.buffer == ring.buffers[0]; };
       if (ring.stages < 2 || std::ranges::count_if(accesses(loop.body), fills) != 1) return {};
       feeding.push_back(visit.channel);
-      fed.insert(fed.end(), ring.buffers.begin(), ring.buffers.end());
+      fed.append_range(ring.buffers);
     }
-    const bool all_fed = std::ranges::count(fed, gemm->a.buffer) != 0 && std::ranges::count(fed, gemm->b.buffer) != 0;
+    const bool all_fed = std::ranges::contains(fed, gemm->a.buffer) && std::ranges::contains(fed, gemm->b.buffer);
     return all_fed ? feeding : std::vector<const Channel*>();
   }
 

@@ -64,7 +64,7 @@ std::optional<CompiledProgram> load(const std::string& key) {
 void save(const std::string& key, const CompiledProgram& compiled) {
   const std::string signature = print(compiled.signature);
   std::vector<std::string_view> parts = {signature};
-  parts.insert(parts.end(), compiled.images.begin(), compiled.images.end());
+  parts.append_range(compiled.images);
   write_cache_entry(key, parts);
 }
 

@@ -37,7 +37,7 @@ GlobalArray::GlobalArray(const Buffer& buffer, const ScalarValues& scalars, void
     }
     if (shape[dim] > 1 && strides[dim] > 0) dims.push_back(dim);
   }
-  if (buffer->is_absolute() || std::ranges::count(shape, 0) > 0) return;
+  if (buffer->is_absolute() || std::ranges::contains(shape, 0)) return;
 
   // Strides that carry addresses round 2^64 say nothing of where the tensor ends.
   if (std::ranges::any_of(dims, [&](int dim) { return shape[dim] - 1 > kAddressSpace / strides[dim]; })) {

@@ -145,7 +145,7 @@ class Generator {
   Buffer known_tile(FunctionRef<bool(const Buffer&)> fits, int percent = 75) {
     std::vector<Buffer> fitting;
     std::ranges::copy_if(tiles_, std::back_inserter(fitting),
-                         [&](const Buffer& tile) { return std::ranges::count(busy_, tile) == 0 && fits(tile); });
+                         [&](const Buffer& tile) { return !std::ranges::contains(busy_, tile) && fits(tile); });
     return fitting.empty() || !chance(percent) ? nullptr : pick(fitting);
   }
 

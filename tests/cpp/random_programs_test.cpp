@@ -51,7 +51,7 @@ std::string shrunk(std::string_view chip, Call call, std::string fault) {
     fault = std::move(left);
   }
   const std::vector<Buffer> used = buffers_in(call.program.kernels[0].body);
-  std::erase_if(call.program.tensors, [&](const Buffer& tensor) { return std::ranges::count(used, tensor) == 0; });
+  std::erase_if(call.program.tensors, [&](const Buffer& tensor) { return !std::ranges::contains(used, tensor); });
   return format("{}\nscalars {}\n{}", fault, ::testing::PrintToString(call.scalars), print(call.program));
 }
 

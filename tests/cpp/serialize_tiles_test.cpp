@@ -142,7 +142,7 @@ TEST_P(SerializeTiles, FewRowsReadGlobalMemoryUnlessItChanges) {
           copy x -> b
           )" + between + "\ngemm a, b -> c }");
     const std::vector<Buffer> buffers = buffers_in(program.kernels[0].body);
-    return std::ranges::count(buffers, "b", &BufferNode::name) != 0;
+    return std::ranges::contains(buffers, "b", &BufferNode::name);
   };
   EXPECT_FALSE(packs("copy x[0 +: 2, 0 +: 32] -> a"));
   EXPECT_TRUE(packs("x[0, 0] = 1.0"));

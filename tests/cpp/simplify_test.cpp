@@ -67,7 +67,7 @@ class Fuzzer {
     const bool shifts = op == Op::ShiftLeft || op == Op::ShiftRight;
     Term b = below(10) < (divides || op == Op::Mul ? 8 : 3) ? number(scalar) : of_type(scalar);
     if (shifts) b = fixed(scalar, below(8));
-    if (divides && std::ranges::count(b.values, 0) != 0) return "";
+    if (divides && std::ranges::contains(b.values, 0)) return "";
     const Expr result = apply(op, {a.expr, b.expr});
     const auto value = [&](size_t i) { return exactly(op, a.values[i], b.values[i]); };
     if (!is_comparison(op)) return add(result, op, {a, b}, scalar, value);

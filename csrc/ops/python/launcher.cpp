@@ -60,7 +60,7 @@ Argument to_argument(const Signature& signature, const Parameter& parameter, py:
 Arguments to_arguments(const UserKernel& kernel, const py::tuple& inputs) {
   const Signature& signature = kernel.signature();
   const std::vector<Parameter>& parameters = signature.parameters();
-  const auto is_input = [&](size_t i) { return std::ranges::count(kernel.outputs(), i) == 0; };
+  const auto is_input = [&](size_t i) { return !std::ranges::contains(kernel.outputs(), i); };
   if (inputs.size() + kernel.outputs().size() != parameters.size()) {
     std::string names;
     for (size_t i = 0; i < parameters.size(); ++i) {
