@@ -3,11 +3,11 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
-#include <torch/csrc/autograd/functions/utils.h>
 #include <torch/library.h>
 
 #include "kernels/gemm_operands.h"
 #include "ops/attention_pass.h"
+#include "ops/backward_node.h"
 #include "ops/checks.h"
 #include "ops/dispatch.h"
 #include "ops/gemm.h"
@@ -20,7 +20,6 @@ namespace {
 
 using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
-using torch::autograd::SavedVariable;
 using torch::autograd::variable_list;
 
 constexpr const char* kOp = "tile::grouped_gemm: ";
@@ -144,28 +143,17 @@ Tensor call_grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& offsets
   return dispatched<&grouped_gemm>("tile::grouped_gemm").call(a, b, offsets, gather, scatter);
 }
 
-class GroupedBackward final : public torch::autograd::TraceableFunction {
+class GroupedBackward final : public BackwardNode<5> {
  public:
-  explicit GroupedBackward(const std::array<Tensor, 5>& arguments) {
-    set_next_edges(torch::autograd::collect_next_edges(arguments[0], arguments[1]));
-    for (size_t i = 0; i < saved_.size(); ++i) saved_[i] = SavedVariable(arguments[i], false);
-  }
+  using BackwardNode::BackwardNode;
 
   std::string name() const override { return "TileGroupedGemmBackward"; }
 
-  void release_variables() override {
-    const std::scoped_lock lock(mutex_);
-    for (SavedVariable& saved : saved_) saved.reset_data();
-  }
-
  private:
-  variable_list apply(variable_list&& grads) override {
-    const std::scoped_lock lock(mutex_);
+  variable_list gradients(const Tensor& given, const Saved& saved) override {
     variable_list results(2);
-    if (!grads[0].defined()) return results;
-    const auto [a, b, offsets, gather, scatter] =
-        std::apply([](const auto&... saved) { return std::array{saved.unpack()...}; }, saved_);
-    const Tensor grad = scatter.defined() ? grads[0].index_select(0, scatter) : grads[0];
+    const auto& [a, b, offsets, gather, scatter] = saved;
+    const Tensor grad = scatter.defined() ? given.index_select(0, scatter) : given;
     if (task_should_compute_output(0)) {
       const Tensor by_row = call_grouped_gemm(grad, b.mT(), offsets, std::nullopt, std::nullopt);
       results[0] = gather.defined() ? a.new_zeros_symint(a.sym_sizes()).index_add(0, gather, by_row) : by_row;
@@ -179,8 +167,6 @@ class GroupedBackward final : public torch::autograd::TraceableFunction {
     }
     return results;
   }
-
-  std::array<SavedVariable, 5> saved_;
 };
 
 Tensor with_autograd(const Tensor& a, const Tensor& b, const Tensor& offsets, const OptionalTensor& gather,
@@ -193,8 +179,7 @@ Tensor with_autograd(const Tensor& a, const Tensor& b, const Tensor& offsets, co
   }();
   if (torch::autograd::compute_requires_grad(a, b)) {
     const std::array arguments = {a, b, offsets, gather.value_or(Tensor()), scatter.value_or(Tensor())};
-    torch::autograd::set_history(
-        out, std::shared_ptr<GroupedBackward>(new GroupedBackward(arguments), torch::autograd::deleteNode));
+    attach<GroupedBackward>(out, torch::autograd::collect_next_edges(a, b), arguments);
   }
   return out;
 }

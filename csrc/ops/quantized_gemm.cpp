@@ -3,10 +3,10 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
-#include <torch/csrc/autograd/functions/utils.h>
 
 #include "ir/text.h"
 #include "ops/attention_pass.h"
+#include "ops/backward_node.h"
 #include "ops/checks.h"
 #include "ops/dispatch.h"
 #include "ops/gemm.h"
@@ -20,7 +20,6 @@ namespace {
 using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 using Addresses = c10::SmallVector<void*, 8>;
-using torch::autograd::SavedVariable;
 using torch::autograd::variable_list;
 
 constexpr const char* kOp = "tile::quantized_gemm: ";
@@ -195,33 +194,19 @@ Tensor call_quantized_gemm(const auto&... arguments) {
   return dispatched<&quantized_gemm>("tile::quantized_gemm").call(arguments...);
 }
 
-class QuantizedBackward final : public torch::autograd::TraceableFunction {
+class QuantizedBackward final : public BackwardNode<4> {
  public:
-  // `weight` is the codes, the scales, the zeros and the tensor's scale.
-  QuantizedBackward(const Tensor& x, const Tensor& bias, const std::array<Tensor, 4>& weight, std::string_view format,
-                    std::optional<int64_t> group_size)
-      : inputs_(x.sym_size(-1)), format_(format), group_size_(group_size) {
-    set_next_edges(torch::autograd::collect_next_edges(x, bias));
-    for (size_t i = 0; i < saved_.size(); ++i) saved_[i] = SavedVariable(weight[i], false);
-  }
+  QuantizedBackward(const Saved& weight, c10::SymInt inputs, std::string_view format, std::optional<int64_t> group_size)
+      : BackwardNode(weight), inputs_(std::move(inputs)), format_(format), group_size_(group_size) {}
 
   std::string name() const override { return "TileQuantizedGemmBackward"; }
 
-  void release_variables() override {
-    const std::scoped_lock lock(mutex_);
-    for (SavedVariable& saved : saved_) saved.reset_data();
-  }
-
  private:
-  variable_list apply(variable_list&& grads) override {
-    const std::scoped_lock lock(mutex_);
+  variable_list gradients(const Tensor& grad, const Saved& weight) override {
     variable_list results(2);
-    const Tensor& grad = grads[0];
-    if (!grad.defined()) return results;
     if (task_should_compute_output(1)) results[1] = grad.sum_to_size_symint({grad.sym_size(-1)});
     if (!task_should_compute_output(0)) return results;
-    const auto [codes, scales, zeros, factor] =
-        std::apply([](const auto&... saved) { return std::array{saved.unpack()...}; }, saved_);
+    const auto& [codes, scales, zeros, factor] = weight;
     const Tensor weights = dispatched<&dequantize>("tile::dequantize")
                                .call(codes, scales, zeros.defined() ? OptionalTensor(zeros) : std::nullopt, inputs_,
                                      grad.scalar_type(), format_, group_size_);
@@ -233,7 +218,6 @@ class QuantizedBackward final : public torch::autograd::TraceableFunction {
   c10::SymInt inputs_;
   std::string format_;
   std::optional<int64_t> group_size_;
-  std::array<SavedVariable, 4> saved_;
 };
 
 Tensor with_autograd(const Tensor& x, const Tensor& codes, const Tensor& scales, const OptionalTensor& zeros,
@@ -252,9 +236,8 @@ Tensor with_autograd(const Tensor& x, const Tensor& codes, const Tensor& scales,
   }();
   if (compute_requires_grad(x, bias)) {
     const std::array weight = {codes, scales, zeros.value_or(Tensor()), tensor_scale.value_or(Tensor())};
-    const std::shared_ptr<QuantizedBackward> node(
-        new QuantizedBackward(x, bias.value_or(Tensor()), weight, format, group_size), torch::autograd::deleteNode);
-    torch::autograd::set_history(out, node);
+    attach<QuantizedBackward>(out, torch::autograd::collect_next_edges(x, bias), weight, x.sym_size(-1), format,
+                              group_size);
   }
   return out;
 }
