@@ -56,6 +56,14 @@ def test_nor_do_scaled_products(chip, m, dtype, steps):
     assert_assembles_cleanly(_testing.plan_scaled_gemm(a, b, *scales, chip=chip), chip)
 
 
+@pytest.mark.parametrize("chip", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("m", [16, 64, 4096])
+def test_nor_do_4_bit_products(chip, m):
+    x, scales = (torch.empty(*sizes, dtype=torch.bfloat16, device="meta") for sizes in ((m, 8192), (8192, 64)))
+    codes, zeros = (torch.empty(8192, size, dtype=torch.int8, device="meta") for size in (4096, 64))
+    assert_assembles_cleanly(_testing.plan_quantized_gemm(x, codes, scales, zeros, "int4", 128, chip=chip), chip)
+
+
 @pytest.mark.parametrize("chip", ["sm_80", "sm_90a", "gfx942"])
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (768, 3072)])
 def test_one_weight_needs_a_dozen_kernels_at_most(chip, n, k):
