@@ -12,7 +12,7 @@ struct Sides {
 
   // From what goes with the product's rows and with its columns, or back.
   template <class Item>
-  std::vector<Item> operator()(Item first, Item second) const {
+  std::vector<Item> operator()(const Item& first, const Item& second) const {
     return swapped ? std::vector<Item>{second, first} : std::vector<Item>{first, second};
   }
 };
