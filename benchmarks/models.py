@@ -1,4 +1,4 @@
-"""Times whole models under the backend, beside eager and Inductor. The method is in docs/backend.md.
+"""Times whole models under the backend, beside eager and Inductor. The method is in docs/performance.md.
 
 Each compiler has a process and empty caches of its own for each model. They compile side by side, but are timed one at
 a time.
@@ -237,12 +237,14 @@ def main() -> int:
 
         def first_calls(kind: str, *backends: str) -> None:
             waiting = [each for row in table for each in row.values() if each.backend in backends and not each.failure]
+            if not waiting:
+                return
             list(pool.map(lambda each: each.first_call(kind, options.patience), waiting))
             taken = ", ".join(
                 f"{each.model} {each.figures.get(kind, 0):.1f}" for each in waiting if each.backend == backends[0]
             )
             print(
-                f"[{time.perf_counter() - start:.0f} s] {kind} first calls of {backends[0]}: {taken or 'none'}",
+                f"[{time.perf_counter() - start:.0f} s] {kind} first calls of {backends[0]}: {taken}",
                 flush=True,
             )
 

@@ -58,8 +58,8 @@ def _write_back(tensor: Node) -> Node | None:
 
 
 def return_views_of_inputs(module: GraphModule) -> None:
-    """A result that views a changed input is traced as a view of its new values. Under dynamic shapes, AOTAutograd takes
-    the result's place in the input's storage from that."""
+    """A result that views a changed input is traced as a view of its new values. Under dynamic shapes, AOTAutograd
+    takes the result's place in the input's storage from that."""
     graph, output = module.graph, module.graph.output_node()
     write_backs = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
     inputs: dict[Any, Any] = {each.args[1]: each.args[0] for each in write_backs}
@@ -77,7 +77,7 @@ def return_views_of_inputs(module: GraphModule) -> None:
 
 
 def change_in_place(module: GraphModule, infers: bool) -> None:
-    """Spares custom operators and Triton kernels the copy of what they change, where nothing else needs the original."""
+    """Spares custom operators and Triton kernels the copy of what they change, unless the old values are needed."""
     calls = [node for node in module.graph.nodes if node.target in (_CUSTOM, _TRITON)]
     position = {node: index for index, node in enumerate(module.graph.nodes)} if calls else {}
 
