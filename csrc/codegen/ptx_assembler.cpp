@@ -131,7 +131,7 @@ AssemblerReport parse_assembler_report(const std::string& log) {
   return {.registers = number_before(counts, " registers"),
           .stack_bytes = number_before(counts, " bytes stack frame"),
           .spill_bytes = number_before(counts, " bytes spill stores"),
-          .has_performance_warning = log.find("(C75") != std::string::npos};
+          .has_performance_warning = log.contains("(C75")};
 }
 
 namespace codegen {

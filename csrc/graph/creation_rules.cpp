@@ -88,7 +88,7 @@ Scalar real_result(const Lowering& l) {
 void define_uniform(Lowering& l, double from, double to) {
   const Scalar scalar = real_result(l);
   l.define(0, random_tensor(l, scalar, [=](Tracer&, Builder&, const Expr& bits) {
-             const Expr unit = random_uniform(scalar, bits);
+             Expr unit = random_uniform(scalar, bits);
              if (from == 0 && to == 1) return unit;
              const Expr value = convert(scalar, unit * (to - from) + from);
              // Rounding may reach the open end.
@@ -143,7 +143,8 @@ void lower_randint(Lowering& l) {
 }
 
 ValueId coin_flips(Lowering& l, double probability) {
-  if (!(probability >= 0 && probability <= 1)) decline("eager refuses its probability");
+  const bool is_probability = probability >= 0 && probability <= 1;
+  if (!is_probability) decline("eager refuses its probability");
   return random_tensor(l, Scalar::Bool, [=](Tracer&, Builder&, const Expr& bits) {
     return random_uniform(Scalar::F32, bits) < probability;
   });

@@ -29,7 +29,7 @@ bool fits(const Argument& constant, double value, Scalar scalar) {
 
 }  // namespace
 
-void decline(std::string reason) { throw Declined(reason); }
+void decline(const std::string& reason) { throw Declined(reason); }
 
 Expr convert(Scalar scalar, const Expr& value) {
   const Scalar from = value->type.scalar;

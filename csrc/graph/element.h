@@ -12,7 +12,7 @@ namespace tile::graph {
 Expr convert(Scalar scalar, const Expr& value);
 
 // Leaves the node that is being lowered to ATen.
-[[noreturn]] void decline(std::string reason);
+[[noreturn]] void decline(const std::string& reason);
 
 struct Declined : std::runtime_error {
   using std::runtime_error::runtime_error;

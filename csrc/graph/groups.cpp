@@ -196,9 +196,9 @@ class Grouper {
   bool reads_only_own_points(const Group& group) const {
     Pattern broadcast;
     Size stride = 1;
-    for (auto span = group.spans.rbegin(); span != group.spans.rend(); ++span) {
-      broadcast.insert(broadcast.begin(), {span->extent, span->reduced ? 0 : stride});
-      if (!span->reduced) stride = stride * span->extent;
+    for (const Span& span : std::views::reverse(group.spans)) {
+      broadcast.insert(broadcast.begin(), {span.extent, span.reduced ? 0 : stride});
+      if (!span.reduced) stride = stride * span.extent;
     }
     const Size all = points_in(group.spans);
     for (const ValueId reader : group.members) {

@@ -64,7 +64,7 @@ void lower_pad(Lowering& l) {
 
 // Reads `x` with the index along each of `dims` moved.
 void define_moved(Lowering& l, ValueId x, const Dims& dims,
-                  std::function<Expr(Tracer&, size_t which, const Expr& position, const Expr& size)> move) {
+                  const std::function<Expr(Tracer&, size_t which, const Expr& position, const Expr& size)>& move) {
   l.define(0, [=](Tracer& t, const Indices& at) {
     Indices from = at;
     for (size_t i = 0; i < dims.size(); ++i) {

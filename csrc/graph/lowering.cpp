@@ -59,8 +59,7 @@ int wrapped(int64_t dim, int rank) { return static_cast<int>(dim < 0 ? dim + std
 
 bool is_overload(std::string_view name, std::string_view op, std::string_view overloads) {
   const size_t dot = name.rfind('.');
-  return op == name.substr(0, dot) &&
-         format(" {} ", overloads).find(format(" {} ", name.substr(dot + 1))) != std::string::npos;
+  return op == name.substr(0, dot) && format(" {} ", overloads).contains(format(" {} ", name.substr(dot + 1)));
 }
 
 Lowered lower_graph(Graph graph) {
@@ -107,7 +106,7 @@ void Lowering::lower_node() {
   for (const ValueId id : node().results) {
     const Value& value = graph()[id];
     if (!value.tensor && !value.number && node().results.size() > 1) continue;  // a gradient that nobody asked for
-    if (auto reason = why_not_in_kernel(graph().tensor({id}))) decline(std::move(*reason));
+    if (auto reason = why_not_in_kernel(graph().tensor({id}))) decline(*reason);
     if (!lowered_[id].layout || !value.bindings.empty()) decline("its result's layout is only known once it has run");
     if (device_.empty()) device_ = value.tensor->device;
     // An assignment to a slice passes through a value with the slice's gaps, which nothing can see.
@@ -160,7 +159,7 @@ bool Lowering::has_result(int index) const {
 const Strided& Lowering::result(int index) const { return (*this)[node().results.at(index)]; }
 
 ValueId Lowering::tensor(const Argument& argument) const {
-  if (auto reason = why_not_in_kernel(graph().tensor(argument))) decline(std::move(*reason));
+  if (auto reason = why_not_in_kernel(graph().tensor(argument))) decline(*reason);
   const ValueId id = *argument.as<ValueId>();
   if (!lowered_[id].layout) decline("an operand's strides are only known once it exists");
   if ((*this)[id].device != device_) decline("it moves data between devices");
@@ -263,7 +262,7 @@ ValueId Lowering::map(Scalar scalar, Sizes sizes, Formula formula, std::optional
 }
 
 ValueId Lowering::zip(Scalar math, const ValueIds& operands, Elementwise body, std::optional<Scalar> scalar) {
-  const auto formula = [=](Tracer& t, const Indices& at) {
+  const auto formula = [=, body = std::move(body)](Tracer& t, const Indices& at) {
     Exprs elements;
     for (const ValueId id : operands) elements.push_back(convert(math, t.read(id, at)));
     return body(t, elements);

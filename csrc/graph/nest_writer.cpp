@@ -62,7 +62,7 @@ class NestWriter {
     }
     for (const Span& span : spans) {
       // A constant count of rows would gain nothing, and keep tensors that differ only in it from sharing a kernel.
-      const bool counts_rows = nest().axes.empty() && span.extent != 1 && !(span.reduced && spans.size() == 1);
+      const bool counts_rows = nest().axes.empty() && span.extent != 1 && (!span.reduced || spans.size() != 1);
       const Expr extent = counts_rows ? own_parameter(span.extent) : t_.size(span.extent);
       const Expr index = variable(format("a{}", nest().axes.size()), Scalar::I64, {.min = 0});
       nest().axes.push_back({index, extent, span.reduced, span.part});

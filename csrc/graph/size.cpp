@@ -90,8 +90,9 @@ void Size::add(const Monomial& term) {
       std::ranges::find_if(terms_, [&](const Monomial& own) { return !leads(own.factors, term.factors); });
   if (place == terms_.end() || leads(term.factors, place->factors)) {
     terms_.insert(place, term);
-  } else if ((place->coefficient += term.coefficient) == 0) {
-    terms_.erase(place);
+  } else {
+    place->coefficient += term.coefficient;
+    if (place->coefficient == 0) terms_.erase(place);
   }
 }
 

@@ -149,7 +149,7 @@ Buffer OperandBuilder::readable(const std::string& given_name, const Matrices& m
   // Only wider elements can be turned on their way to a matrix unit.
   const int inner = byte_size(form.scalar) == 1 ? form.k_dim : given_inner;
   const bool serves = form.scalar == matrices.scalar && inner == given_inner;
-  const Buffer given = program_.tensors.emplace_back(tensor(given_name, matrices, rows, columns, !serves, form));
+  Buffer given = program_.tensors.emplace_back(tensor(given_name, matrices, rows, columns, !serves, form));
   if (target_.masked_vectors || (serves && is_aligned(matrices, rows, columns, false, target_))) return given;
 
   // Padded with zeros to whole lines of the cache, and never empty.

@@ -34,7 +34,7 @@ class Scales {
   std::function<Expr(const Expr&)> fetch(Builder& k, const Expr& first, int64_t extent, const Expr& depth) const {
     const bool in_one_block = given_.by_outer_blocks && kScaleBlock % extent == 0 && outer_ % kScaleBlock == 0;
     if (!varies_along_k() || given_.outer_stride == 0 || in_one_block) {
-      const Expr scale = varies_along_k() ? k.let("scale", at(first, depth)) : real_constant(Scalar::F32, 1);
+      Expr scale = varies_along_k() ? k.let("scale", at(first, depth)) : real_constant(Scalar::F32, 1);
       return [=](const Expr&) { return scale; };
     }
     const Buffer scales = fragment_buffer("scales", Scalar::F32, {extent});

@@ -90,7 +90,7 @@ void launch(GroupedGemmProblem problem, std::array<Tensor, 6> tensors) {
     if (tensor.defined()) addresses.push_back(const_cast<void*>(tensor.const_data_ptr()));
   }
   const auto& bound = cached_launch(LaunchKey{&device, forced_gemm_config(), problem}, [&] {
-    const GemmProgram gemm = kBuild(problem, &gemm_config_for, device.target());
+    const GemmProgram gemm = kBuild(problem, std::ref(gemm_config_for), device.target());
     return device.compile(gemm.program).bind(gemm.scalars);
   });
   run_on(place, *bound, addresses);

@@ -98,7 +98,7 @@ Tensor scaled_gemm(const Tensor& a, const Tensor& b, const Tensor& scale_a, cons
     Device& device = device_for(a.device());
     const ScaledGemmProblem problem = {product, describe(of_a, a, 1), describe(of_b, b, 0), use_fast_accum};
     const auto& launch = cached_launch(LaunchKey{&device, forced_gemm_config(), problem}, [&] {
-      const GemmProgram gemm = build_scaled_gemm(problem, &gemm_config_for, device.target());
+      const GemmProgram gemm = build_scaled_gemm(problem, std::ref(gemm_config_for), device.target());
       return device.compile(gemm.program).bind(gemm.scalars);
     });
     c10::SmallVector<void*, 6> addresses(tensors.begin(), tensors.end());
